@@ -1,0 +1,1 @@
+"""Logged episodes: one type, a reader per format, reward schemes and samplers."""

@@ -1,0 +1,126 @@
+"""Where episodes end in a flat log, and whether each ending is true or a time limit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from offrl.data.columns import flatten, list_rows, thinned
+
+SHORTEST_TIME_LIMIT = 50
+"""Shorter episodes of equal length are more likely a fixed task than a time limit."""
+
+
+class Boundaries(NamedTuple):
+    offsets: np.ndarray
+    terminals: np.ndarray
+    timeouts: np.ndarray
+    notes: tuple[str, ...]
+
+
+def offsets_of(ends: np.ndarray) -> np.ndarray:
+    """Episode offsets from end flags. The last row ends an episode, flagged or not."""
+    return np.concatenate([[0], np.flatnonzero(ends[:-1]) + 1, [len(ends)]])
+
+
+def find(
+    observations: np.ndarray,
+    next_observations: np.ndarray | None,
+    terminals: np.ndarray,
+    timeouts: np.ndarray | None,
+) -> Boundaries:
+    """Split on the flags, correcting only what the observations show to be wrong."""
+    notes = []
+    seen = flatten(observations)
+    declares_timeouts = timeouts is not None
+    timeouts = np.zeros_like(terminals) if timeouts is None else timeouts
+    if timeouts.any() and terminals[timeouts].all():
+        terminals = terminals & ~timeouts  # the column means "done", for either reason
+    ends = terminals | timeouts
+
+    if next_observations is None:
+        goes_on = _moves_smoothly(seen, ends)
+    else:
+        breaks = _breaks(seen, flatten(next_observations), ends)
+        goes_on = ~breaks
+        if (unflagged := np.flatnonzero(breaks & ~ends)).size:
+            notes.append(
+                f"Unflagged reset after {list_rows(unflagged)}: the stored next observation is "
+                f"not the following row (row {unflagged[0] + 1}). Episodes are cut there and "
+                "count as unfinished."
+            )
+            ends = ends | breaks
+
+    if (within_runs := np.flatnonzero(_within_terminal_runs(terminals, timeouts, goes_on))).size:
+        ends[within_runs] = False
+        notes.append(
+            f"Runs of consecutive terminal flags, at {list_rows(within_runs)}. Each run stays in "
+            "one episode, which ends at its last flag, and does not become one-step episodes."
+        )
+    offsets = offsets_of(ends)
+
+    if not declares_timeouts and (at_limit := _at_time_limit(terminals, offsets)).size:
+        terminals, timeouts = terminals.copy(), timeouts.copy()
+        terminals[at_limit], timeouts[at_limit] = False, True
+        notes.append(
+            f"There is no 'timeouts' column, and {len(at_limit):,} episodes end after exactly "
+            f"{np.diff(offsets).max():,} steps, the longest. These count as time limits. If they "
+            "are true endings, add 'timeouts' with all values 0."
+        )
+    if next_observations is None and goes_on is not None:
+        flagged = np.flatnonzero((ends & terminals)[:-1])
+        if len(flagged) >= 2 and goes_on[flagged].all():
+            notes.append(
+                f"No reset follows any of the terminal flags, at {list_rows(flagged)}: they may "
+                "mark goals in one long recording. Each is taken as a true ending."
+            )
+    return Boundaries(offsets, terminals, timeouts & ~terminals, tuple(notes))
+
+
+def _breaks(seen: np.ndarray, reached: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Rows whose stored next observation is not where the following row starts."""
+    sample = thinned(seen)
+    spread = sample.std(axis=0, dtype=np.float64)
+    spread[spread == 0] = 1
+    breaks = np.zeros(len(seen), bool)
+    differing = np.flatnonzero((reached[:-1] != seen[1:]).any(axis=1))
+    gaps = (np.abs(reached[differing] - seen[differing + 1]) / spread).max(axis=1)
+    tolerance = 1e-3
+    if ((gaps > tolerance) & ~ends[differing]).sum() > (~ends).sum() / 2:
+        # Measured twice, or shuffled: only a gap far beyond one step's change is a break.
+        tolerance = 3 * np.median((np.abs(thinned(reached) - sample) / spread).max(axis=1))
+    breaks[differing] = (gaps > tolerance) | (ends[differing] & (gaps > 1e-3))
+    return breaks
+
+
+def _moves_smoothly(seen: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
+    """Per row, whether the next is one ordinary step away; None if no column is slow enough."""
+    inside = thinned(np.flatnonzero(~ends[:-1]))
+    if len(inside) == 0:
+        return None
+    usual = np.quantile(np.abs(seen[inside + 1] - seen[inside]), 0.99, axis=0)
+    slow = (usual > 0) & (usual < thinned(seen).std(axis=0, dtype=np.float64) / 2)
+    if not slow.any():
+        return None
+    return np.append((np.abs(np.diff(seen[:, slow], axis=0)) <= 3 * usual[slow]).all(axis=1), False)
+
+
+def _within_terminal_runs(
+    terminals: np.ndarray, timeouts: np.ndarray, goes_on: np.ndarray | None
+) -> np.ndarray:
+    """Terminal rows that another follows with no reset between, as at a maze's goal."""
+    if terminals.all():
+        return np.zeros_like(terminals)  # a log of single decisions
+    followed = terminals & ~timeouts & np.append(terminals[1:], False)
+    if goes_on is not None:
+        return followed & goes_on
+    # With nothing to go by, a lone one-step episode is believable, and several in a row are not.
+    return followed & (np.append(followed[1:], False) | np.append(False, followed[:-1]))
+
+
+def _at_time_limit(terminals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    lengths, last_rows = np.diff(offsets), offsets[1:] - 1
+    rows = last_rows[(lengths == lengths.max()) & terminals[last_rows]]
+    # Among many short episodes a few tie for the longest by chance, as they do just below it.
+    by_chance = (lengths == lengths.max() - 1).sum()
+    is_limit = lengths.max() >= SHORTEST_TIME_LIMIT and len(rows) >= 2 + 3 * by_chance
+    return rows if is_limit else rows[:0]

@@ -1,0 +1,106 @@
+"""The data on the device, and the batches gathered from it inside the compiled step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.scaling import Scaling
+
+
+class Transitions(NamedTuple):
+    observations: Float[Array, "batch observation"]
+    actions: Float[Array, "batch action"]
+    rewards: Float[Array, " batch"]
+    terminals: Float[Array, " batch"]
+    next_observations: Float[Array, "batch observation"]
+
+
+class Windows(NamedTuple):
+    """Consecutive steps of one episode, padded on the left with zeros."""
+
+    observations: Float[Array, "batch context observation"]
+    actions: Float[Array, "batch context action"]
+    returns_to_go: Float[Array, "batch context"]
+    timesteps: Int[Array, "batch context"]
+    real: Bool[Array, "batch context"]
+
+
+class Buffer(NamedTuple):
+    """A dataset in the networks' units."""
+
+    states: Float[Array, "state observation"]
+    next_rows: Int[Array, " step"]
+    actions: Float[Array, "step action"]
+    rewards: Float[Array, " step"]
+    terminals: Bool[Array, " step"]
+    returns_to_go: Float[Array, " step"]
+    timesteps: Int[Array, " step"]
+    last_rows: Int[Array, " step"]
+    eligible: Int[Array, " row"]
+    """The rows that batches are drawn from."""
+
+    @classmethod
+    def build(
+        cls, data: Dataset, scaling: Scaling, rewards: np.ndarray, eligible: np.ndarray
+    ) -> "Buffer":
+        return cls(
+            states=jnp.asarray(scaling.encode_observations(data.states)),
+            next_rows=jnp.asarray(
+                np.where(data.next_rows == UNKNOWN, np.arange(data.steps), data.next_rows),
+                jnp.int32,
+            ),
+            actions=jnp.asarray(scaling.encode_actions(data.actions)),
+            rewards=jnp.asarray(rewards, jnp.float32),
+            terminals=jnp.asarray(data.terminals),
+            returns_to_go=jnp.asarray(returns_to_go(data, rewards), jnp.float32),
+            timesteps=jnp.asarray(data.timesteps, jnp.int32),
+            last_rows=jnp.asarray(data.per_row(data.last_rows), jnp.int32),
+            eligible=jnp.asarray(np.flatnonzero(eligible), jnp.int32),
+        )
+
+    def transitions(self, size: int, *, key: PRNGKeyArray) -> Transitions:
+        rows = self._draw(size, key)
+        return Transitions(
+            observations=self.states[rows],
+            actions=self.actions[rows],
+            rewards=self.rewards[rows],
+            terminals=self.terminals[rows].astype(jnp.float32),
+            next_observations=self.states[self.next_rows[rows]],
+        )
+
+    def windows(self, size: int, context: int, *, key: PRNGKeyArray) -> Windows:
+        """Windows from uniform starts; one that meets its episode's end is shorter."""
+        starts = self._draw(size, key)
+        ends = jnp.minimum(starts + context - 1, self.last_rows[starts])
+        rows = ends[:, None] + jnp.arange(1 - context, 1)[None, :]
+        real = rows >= starts[:, None]
+        rows = jnp.maximum(rows, starts[:, None])
+        return Windows(
+            observations=jnp.where(real[..., None], self.states[rows], 0),
+            actions=jnp.where(real[..., None], self.actions[rows], 0),
+            returns_to_go=jnp.where(real, self.returns_to_go[rows], 0),
+            timesteps=jnp.where(real, self.timesteps[rows], 0),
+            real=real,
+        )
+
+    def _draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+        return self.eligible[jax.random.randint(key, (size,), 0, len(self.eligible))]
+
+
+def returns_to_go(data: Dataset, rewards: np.ndarray) -> np.ndarray:
+    """Each row's reward plus all later ones in its episode, undiscounted."""
+    return data.per_row(data.per_episode(rewards)) - data.running_sum(rewards) + rewards
+
+
+def has_target(data: Dataset, rewards: np.ndarray) -> np.ndarray:
+    """The rows that a value learner can back up: terminal, or with a known next state.
+
+    A last step that holds its episode's only reward is kept regardless, with its own observation
+    standing in for the next, since leaving it out would erase the reward.
+    """
+    sole_reward = (rewards != 0) & data.per_row(data.per_episode(rewards != 0) == 1)
+    return (data.next_rows != UNKNOWN) | data.terminals | sole_reward

@@ -1,0 +1,72 @@
+"""Turning what a file or a caller gives into checked arrays with one row per step."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offrl.errors import OffrlError
+
+
+def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
+    """Finite floats of shape (rows, ...). Doubles stay doubles: large offsets need the digits."""
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind not in "biufO":
+            raise TypeError(f"its values are of type {array.dtype}")
+        fits_single = np.can_cast(array.dtype, np.float32)
+        array = array.astype(np.float32 if fits_single else np.float64, order="C")
+    except (TypeError, ValueError) as error:
+        raise OffrlError(f"{name!r} must be numbers in rows of equal length: {error}") from error
+    if array.ndim == 0 or 0 in array.shape[1:]:
+        raise OffrlError(f"{name!r} must have values for each step, not shape {array.shape}.")
+    if array.ndim == 1:
+        array = array[:, None]
+    if not (finite := np.isfinite(array)).all():
+        row, column = divmod(int(finite.argmin()), array[0].size)
+        value = array[row].flat[column]
+        place = f"row {row}" + (f", column {column}" if array[0].size > 1 else "")
+        raise OffrlError(
+            f"{name!r} is {'NaN' if np.isnan(value) else 'infinite'} at {place} (counting from 0; "
+            f"{(~finite).sum():,} such in all). Repair these values or remove their episodes."
+        )
+    return array
+
+
+def as_scalars(name: str, values: ArrayLike) -> np.ndarray:
+    """Finite doubles of shape (rows,); a single column is accepted too."""
+    array = as_numbers(name, values)
+    if array.shape[1:] != (1,):
+        raise OffrlError(f"{name!r} must hold one value per step, not shape {array.shape}.")
+    return array[:, 0].astype(np.float64)
+
+
+def as_flags(name: str, values: ArrayLike) -> np.ndarray:
+    array = as_scalars(name, values)
+    if (other := np.flatnonzero((array != 0) & (array != 1))).size:
+        raise OffrlError(f"{name!r} must be 0 or 1, but row {other[0]} is {array[other[0]]:g}.")
+    return array == 1
+
+
+def require_rows(steps: int, **arrays: np.ndarray) -> None:
+    for name, array in arrays.items():
+        if len(array) != steps:
+            raise OffrlError(
+                f"Unequal lengths: {name!r} has {len(array)} rows but 'rewards' has {steps}."
+            )
+
+
+def flatten(array: np.ndarray) -> np.ndarray:
+    """One row per step, one column per value."""
+    return array.reshape(len(array), int(np.prod(array.shape[1:])))
+
+
+def thinned(array: np.ndarray, most: int = 50_000) -> np.ndarray:
+    """Enough rows for quantiles. Drawn at random, since a stride can lock on to episodes."""
+    if len(array) <= most:
+        return array
+    return array[np.sort(np.random.default_rng(0).integers(len(array), size=most))]
+
+
+def list_rows(rows: np.ndarray, noun: str = "row") -> str:
+    shown = ", ".join(str(row) for row in rows[:5])
+    more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
+    return f"{noun}{'s' if len(rows) > 1 else ''} {shown}{more}"

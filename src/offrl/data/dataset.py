@@ -1,0 +1,292 @@
+"""The one type that holds logged episodes."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from offrl.data import boundaries
+from offrl.data.columns import as_flags, as_numbers, as_scalars, require_rows
+from offrl.errors import OffrlError
+
+UNKNOWN = -1
+"""In `Dataset.next_rows`: the log does not say where this step led."""
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a file says of itself. Nothing here is ever imported or run."""
+
+    name: str = "arrays"
+    env: str | None = None
+    """The id of the environment to evaluate in."""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    reference_returns: tuple[float, float] | None = None
+    """The returns that score 0 and 100."""
+    describes_env: bool = False
+    """The file itself gives the fields above, so references that it lacks are not borrowed."""
+    observation_keys: tuple[tuple[str, ...], ...] = ()
+    """For Dict or Tuple observations, the path to each part, in the order they are joined."""
+    env_notes: tuple[str, ...] = ()
+    """How the environment that made the data differs from the one to evaluate in."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Dataset:
+    """Episodes in flat arrays: episode `i` is rows `offsets[i]` to `offsets[i + 1]`.
+
+    Row `t` holds an observation, the action taken there and what that action earned.
+    """
+
+    states: np.ndarray
+    """Every row's observation, then the next observations that are not some row's own."""
+    next_rows: np.ndarray
+    """Where in `states` each step led, or `UNKNOWN`."""
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminals: np.ndarray
+    """True endings only, never a time limit."""
+    timeouts: np.ndarray
+    offsets: np.ndarray
+    discrete: bool = False
+    origin: Origin = field(default_factory=Origin)
+    notes: tuple[str, ...] = ()
+    """What had to be decided while reading."""
+
+    @classmethod
+    def from_arrays(
+        cls,
+        *,
+        observations: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        terminals: ArrayLike | None = None,
+        timeouts: ArrayLike | None = None,
+        next_observations: ArrayLike | None = None,
+        discrete: bool = False,
+    ) -> "Dataset":
+        """Build a dataset from one row per step. Either flag ends an episode.
+
+        `observations` may hold one more row per episode: the state that its last action reached.
+        Actions are continuous unless `discrete` is set.
+        """
+        earned = as_scalars("rewards", rewards)
+        steps = len(earned)
+        if steps == 0:
+            raise OffrlError("There are no steps: 'rewards' is empty.")
+        taken = _as_actions(actions, discrete)
+        seen = as_numbers("observations", observations)
+        flags = {"terminals": terminals, "timeouts": timeouts}
+        ended, timed_out = (
+            np.zeros(steps, bool) if values is None else as_flags(name, values)
+            for name, values in flags.items()
+        )
+        require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out)
+
+        reached = None
+        flagged = boundaries.offsets_of(ended | timed_out)
+        if next_observations is not None:
+            reached = as_numbers("next_observations", next_observations)
+        elif len(seen) == steps + len(flagged) - 1:
+            seen, reached = np.delete(seen, _final_rows(flagged), 0), _without_first(seen, flagged)
+        require_rows(steps, observations=seen)
+        if reached is not None and reached.shape != seen.shape:
+            raise OffrlError(
+                f"'next_observations' has shape {reached.shape}, 'observations' {seen.shape}."
+            )
+
+        cuts = boundaries.find(seen, reached, ended, None if timeouts is None else timed_out)
+        states, next_rows = _link(seen, reached, cuts.offsets)
+        return cls(
+            states=states,
+            next_rows=next_rows,
+            actions=taken,
+            rewards=earned,
+            terminals=cuts.terminals,
+            timeouts=cuts.timeouts,
+            offsets=cuts.offsets,
+            discrete=discrete,
+            notes=cuts.notes,
+        )
+
+    @classmethod
+    def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
+        """Join episodes whose boundaries are known, so that none is inferred."""
+        if not episodes:
+            raise OffrlError("There are no episodes.")
+        for number, episode in enumerate(episodes):
+            for name in ("observations", "actions"):
+                shape, first = (getattr(each, name).shape[1:] for each in (episode, episodes[0]))
+                if shape != first:
+                    raise OffrlError(
+                        f"Episode {number} has {name} of shape {shape}, the first has {first}."
+                    )
+        offsets = np.cumsum([0, *(len(episode.rewards) for episode in episodes)])
+        last_rows = offsets[1:] - 1
+        has_final = np.array([len(each.observations) > len(each.rewards) for each in episodes])
+        next_rows = np.arange(1, offsets[-1] + 1)
+        next_rows[last_rows] = np.where(has_final, offsets[-1] + np.cumsum(has_final) - 1, UNKNOWN)
+        terminals, timeouts = np.zeros((2, offsets[-1]), bool)
+        terminals[last_rows] = [episode.terminated for episode in episodes]
+        timeouts[last_rows] = [each.truncated and not each.terminated for each in episodes]
+        return cls(
+            states=np.concatenate(
+                [each.observations[: len(each.rewards)] for each in episodes]
+                + [each.observations[len(each.rewards) :] for each in episodes]
+            ),
+            next_rows=next_rows,
+            actions=_as_actions(np.concatenate([each.actions for each in episodes]), discrete),
+            rewards=np.concatenate([episode.rewards for episode in episodes]),
+            terminals=terminals,
+            timeouts=timeouts,
+            offsets=offsets,
+            discrete=discrete,
+        )
+
+    @property
+    def steps(self) -> int:
+        return len(self.rewards)
+
+    @property
+    def episodes(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def observations(self) -> np.ndarray:
+        return self.states[: self.steps]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def last_rows(self) -> np.ndarray:
+        return self.offsets[1:] - 1
+
+    @property
+    def timesteps(self) -> np.ndarray:
+        """Each row's position in its episode."""
+        return np.arange(self.steps) - self.per_row(self.offsets[:-1])
+
+    @property
+    def terminated(self) -> np.ndarray:
+        """Per episode: it reached a true ending."""
+        return self.terminals[self.last_rows]
+
+    @property
+    def truncated(self) -> np.ndarray:
+        """Per episode: a time limit ended it."""
+        return self.timeouts[self.last_rows]
+
+    @property
+    def unfinished(self) -> np.ndarray:
+        """Per episode: the log stops with no flag."""
+        return ~(self.terminated | self.truncated)
+
+    @property
+    def whole(self) -> np.ndarray:
+        """Per episode: its return may be compared with others'.
+
+        An unfinished episode's return lacks its end, so it counts only when most steps are in
+        such episodes, as in the log of an endless process.
+        """
+        if self.lengths[self.unfinished].sum() > self.steps / 2:
+            return np.ones(self.episodes, bool)
+        return ~self.unfinished
+
+    @property
+    def returns(self) -> np.ndarray:
+        return self.per_episode(self.rewards)
+
+    def per_episode(self, values: np.ndarray) -> np.ndarray:
+        """Sum one value per row over each episode."""
+        return np.add.reduceat(values, self.offsets[:-1], dtype=np.float64)
+
+    def per_row(self, values: np.ndarray) -> np.ndarray:
+        """Repeat one value per episode over its rows."""
+        return np.repeat(values, self.lengths)
+
+    def running_sum(self, values: np.ndarray) -> np.ndarray:
+        """Sum one value per row from each episode's start, up to and including that row."""
+        parts = np.split(values, self.offsets[1:-1])
+        return np.concatenate([np.cumsum(part, dtype=np.float64) for part in parts])
+
+    @cached_property
+    def content_hash(self) -> str:
+        """SHA-256 of everything that training reads; the file's name plays no part."""
+        digest = hashlib.sha256()
+        steps = (self.actions, self.rewards, self.terminals, self.timeouts, self.next_rows)
+        for array in (self.states, *steps, self.offsets):
+            digest.update(f"{array.dtype.str}{array.shape}".encode())
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
+
+    def __repr__(self) -> str:
+        return f"Dataset({self.origin.name!r}, {self.episodes:,} episodes, {self.steps:,} steps)"
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One episode, checked: T actions and rewards, and T or T + 1 observations."""
+
+    observations: np.ndarray
+    actions: np.ndarray
+    rewards: np.ndarray
+    terminated: bool
+    truncated: bool
+
+    @classmethod
+    def checked(
+        cls,
+        observations: ArrayLike,
+        actions: ArrayLike,
+        rewards: ArrayLike,
+        *,
+        terminated: bool,
+        truncated: bool,
+    ) -> "Episode":
+        earned = as_scalars("rewards", rewards)
+        seen, taken = as_numbers("observations", observations), as_numbers("actions", actions)
+        if len(earned) == 0:
+            raise OffrlError("it has no steps.")
+        require_rows(len(earned), actions=taken)
+        if len(seen) != len(earned) + 1:
+            require_rows(len(earned), observations=seen)
+        return cls(seen, taken, earned, terminated, truncated)
+
+
+def _as_actions(actions: ArrayLike, discrete: bool) -> np.ndarray:
+    if not discrete:
+        return as_numbers("actions", actions)
+    choices = as_scalars("actions", actions)
+    if (fractional := np.flatnonzero(choices != np.round(choices))).size:
+        row = fractional[0]
+        raise OffrlError(f"Discrete 'actions' must be whole numbers; row {row} is {choices[row]}.")
+    return choices.astype(np.int64)
+
+
+def _final_rows(offsets: np.ndarray) -> np.ndarray:
+    """Where each episode's last state lies, when every episode has one more state than steps."""
+    return offsets[1:] + np.arange(len(offsets) - 1)
+
+
+def _without_first(states: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    return np.delete(states, _final_rows(offsets) - np.diff(offsets), 0)
+
+
+def _link(
+    seen: np.ndarray, reached: np.ndarray | None, offsets: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`states` and `next_rows`, storing a next observation only if it is not the next row."""
+    next_rows = np.arange(1, len(seen) + 1)
+    next_rows[offsets[1:] - 1] = UNKNOWN
+    if reached is None:
+        return seen, next_rows
+    apart = next_rows == UNKNOWN
+    apart[:-1] |= (reached[:-1] != seen[1:]).any(axis=tuple(range(1, seen.ndim)))
+    next_rows[apart] = len(seen) + np.arange(apart.sum())
+    return np.concatenate([seen, reached[apart]]), next_rows

@@ -1,0 +1,120 @@
+"""What a dataset holds, and anything about it that looks wrong."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from offrl.data.columns import flatten, list_rows, thinned
+from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.scaling import EXTREME, plausible_range
+from offrl.errors import OffrlError
+
+ABSURD = 1e6
+"""As `EXTREME`, for values too far out to be measurements at all."""
+JUMP = 12
+"""A step this many times a column's 95th-percentile step looks like a reset."""
+
+
+def summarise(data: Dataset) -> dict[str, Any]:
+    returns, lengths = data.returns, data.lengths
+    return {
+        "name": data.origin.name,
+        "hash": data.content_hash,
+        "env": data.origin.env,
+        "episodes": data.episodes,
+        "steps": data.steps,
+        "terminated": int(data.terminated.sum()),
+        "truncated": int(data.truncated.sum()),
+        "unfinished": int(data.unfinished.sum()),
+        "steps_without_next_observation": int(_without_next(data).sum()),
+        "return_mean": float(returns.mean()),
+        "return_std": float(returns.std()),
+        "return_quartiles": np.quantile(returns, [0, 0.25, 0.5, 0.75, 1]).tolist(),
+        "length_quartiles": np.quantile(lengths, [0, 0.25, 0.5, 0.75, 1]).tolist(),
+        "observation_shape": list(data.observations.shape[1:]),
+        "action_shape": list(data.actions.shape[1:]),
+        "action_range": [float(data.actions.min()), float(data.actions.max())],
+        "discrete": data.discrete,
+        "warnings": [*data.notes, *_findings(data), *data.origin.env_notes],
+    }
+
+
+def require_sane_values(data: Dataset) -> None:
+    for message in _outliers(data, ABSURD):
+        raise OffrlError(
+            f"{data.origin.name}: {message} That cannot be a measurement. Repair such values, or "
+            "remove their episodes."
+        )
+
+
+def _findings(data: Dataset) -> Iterator[str]:
+    yield from _outliers(data, EXTREME)
+    yield from _jumps(data)
+    if (unfinished := np.flatnonzero(data.unfinished)).size:
+        use = (
+            "They hold most of the data, so their returns are used as they are."
+            if data.whole.all()
+            else "Their steps are kept, but methods that go by returns leave them out."
+        )
+        yield f"No end flag on {list_rows(unfinished, 'episode')}. {use}"
+    if (lost := np.flatnonzero(_without_next(data))).size:
+        yield (
+            f"No next observation for {list_rows(lost)}. They count towards returns and are "
+            "cloned, but value learners cannot back them up."
+        )
+    for name, values in (("observation", data.observations), ("action", data.actions)):
+        columns = flatten(values)
+        if (constant := np.flatnonzero(columns.min(axis=0) == columns.max(axis=0))).size:
+            fate = "Networks never see them." if name == "observation" else "Policies repeat them."
+            yield f"Constant {name} values in {list_rows(constant, 'column')}. {fate}"
+    if not data.discrete and (data.actions == np.round(data.actions)).all():
+        yield "All actions are whole numbers. Not being declared discrete, they are continuous."
+    if data.rewards.min() == data.rewards.max() and not data.terminals.any():
+        yield f"Every reward is {data.rewards[0]:g}, so no behaviour is better than another."
+
+
+def _without_next(data: Dataset) -> np.ndarray:
+    return (data.next_rows == UNKNOWN) & ~data.terminals
+
+
+def _outliers(data: Dataset, widths: float) -> Iterator[str]:
+    reached = data.states[data.steps :]
+    origins = np.flatnonzero(data.next_rows >= data.steps)
+    for name, values, typical, rows in (
+        ("observations", data.observations, data.observations, None),
+        ("next_observations", reached, data.observations, origins),
+        ("actions", data.actions, data.actions, None),
+        ("rewards", data.rewards, data.rewards, None),
+    ):
+        columns = flatten(values)
+        low, high = plausible_range(flatten(typical), widths)
+        outside = (columns < low) | (columns > high) | (np.abs(columns) > 1e30)
+        for column in np.flatnonzero(outside.any(axis=0))[:5]:
+            found = np.flatnonzero(outside[:, column])
+            yield (
+                f"Extreme {name!r} in column {column}, at "
+                f"{list_rows(found if rows is None else rows[found])}: "
+                f"{columns[found[0], column]:g}, where the median is "
+                f"{np.median(thinned(flatten(typical)[:, column])):g}."
+            )
+
+
+def _jumps(data: Dataset) -> Iterator[str]:
+    """Resets that no flag marks. With next observations stored, reading has found them already."""
+    inside = np.flatnonzero(data.next_rows == np.arange(1, data.steps + 1))
+    if len(inside) < 20:
+        return
+    observations = flatten(data.states)
+    jumped = np.zeros(len(inside), bool)
+    for column in observations.T:
+        steps = np.abs(np.diff(column)[inside])
+        usual, spread = np.quantile(thinned(steps), 0.95), thinned(column).std(dtype=np.float64)
+        if usual > 0:
+            jumped |= (steps > JUMP * usual) & (steps > spread / 2)
+    if (rows := inside[jumped]).size:
+        yield (
+            f"Possible unflagged reset after {list_rows(rows)}: the observation jumps (from row "
+            f"{rows[0]} to row {rows[0] + 1}) by more than {JUMP} ordinary steps. If an episode "
+            "ends there, flag it in 'timeouts'."
+        )

@@ -1,0 +1,20 @@
+"""From a path to a `Dataset`, by whichever reader fits."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from offrl.data.dataset import Dataset
+from offrl.data.formats import d3rlpy, d4rl, minari
+from offrl.data.formats.hdf5 import open_hdf5
+from offrl.errors import OffrlError, prefixed
+
+
+def read_dataset(path: Path) -> Dataset:
+    with prefixed(str(path)):
+        if folder := minari.data_folder(path):
+            return minari.read(folder)
+        if path.is_dir():
+            raise OffrlError("not a Minari dataset: it has no data/metadata.json.")
+        with open_hdf5(path) as file:
+            data = d3rlpy.read(file) if d3rlpy.recognises(file) else d4rl.read(file)
+        return replace(data, origin=d4rl.origin_of(path.stem))

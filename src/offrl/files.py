@@ -1,0 +1,70 @@
+"""Writing files so that a crash never leaves half of one."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from offrl.errors import OffrlError
+
+FORMAT_VERSION = 1
+"""Of everything in a run folder."""
+PARTIAL_SUFFIX = ".partial"
+LOCK_NAME = ".lock"
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step: readers see the old content or the new."""
+    partial = path.with_name(path.name + PARTIAL_SUFFIX)
+    try:
+        with partial.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise OffrlError(f"{path} is damaged: {error}.") from error
+
+
+@contextmanager
+def exclusive(folder: Path) -> Iterator[None]:
+    """Hold `folder` against other processes. The system lets go if this one dies."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK_NAME, blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise OffrlError(
+            f"{folder} is in use by another process. Wait for it, or choose another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def stamped(content: dict[str, Any]) -> dict[str, Any]:
+    return {"format": FORMAT_VERSION, **content}
+
+
+def require_known_format(content: Any, path: Path) -> None:
+    version = content.get("format") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise OffrlError(f"{path} was not written by offrl.")
+    if version > FORMAT_VERSION:
+        raise OffrlError(f"{path} has format {version}, from a newer offrl. Upgrade to open it.")
