@@ -1,0 +1,49 @@
+"""The methods, by name. A method's module is imported only when it is asked for."""
+
+import pkgutil
+from collections.abc import Mapping
+from importlib.metadata import entry_points
+from typing import TYPE_CHECKING, Any
+
+from offrl.errors import OffrlError, unknown_name
+
+if TYPE_CHECKING:
+    from offrl.algorithms.base import Algorithm
+
+PRESETS = ("fast", "paper")
+
+_REGISTRY: "dict[str, str | type[Algorithm]]" = {
+    "bc": "offrl.algorithms.bc:BC",
+    "filtered-bc": "offrl.algorithms.bc:FilteredBC",
+    "dt": "offrl.algorithms.dt:DT",
+    "cql": "offrl.algorithms.cql:CQL",
+    "iql": "offrl.algorithms.iql:IQL",
+}
+_REGISTRY.update({each.name: each.value for each in entry_points(group="offrl.algorithms")})
+
+
+def register_algorithm(name: str, algorithm: "type[Algorithm]") -> None:
+    """Make a method from outside the package available under `name`."""
+    if name in _REGISTRY and algorithm_type(name).__qualname__ != algorithm.__qualname__:
+        raise OffrlError(f"The name {name!r} is taken by another algorithm.")
+    _REGISTRY[name] = algorithm
+
+
+def algorithm_names() -> list[str]:
+    return list(_REGISTRY)
+
+
+def algorithm_type(name: str) -> "type[Algorithm]":
+    if name not in _REGISTRY:
+        raise unknown_name("algorithm", name, _REGISTRY)
+    entry = _REGISTRY[name]
+    return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+
+
+def configure(
+    name: str, preset: str = "fast", settings: Mapping[str, Any] | None = None
+) -> "Algorithm":
+    """The method `name` with a preset's settings, and `settings` over them."""
+    if preset not in PRESETS:
+        raise unknown_name("preset", preset, PRESETS)
+    return algorithm_type(name).configured(name, preset, settings or {})

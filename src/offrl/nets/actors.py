@@ -1,0 +1,79 @@
+"""Policies that look at one observation. Calling one gives its deterministic action in [-1, 1]."""
+
+import math
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from offrl.nets.layers import MLP
+
+Observations = Float[Array, "batch observation"]
+Actions = Float[Array, "batch action"]
+
+
+def normal_log_density(standard: Array, log_deviation: Array) -> Array:
+    return -0.5 * jnp.square(standard) - log_deviation - 0.5 * math.log(2 * math.pi)
+
+
+class DeterministicActor(eqx.Module):
+    net: MLP
+
+    def __init__(
+        self, observation: int, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
+    ) -> None:
+        self.net = MLP((observation, *hidden, action), key=key)
+
+    def __call__(self, observations: Observations) -> Actions:
+        return jnp.tanh(self.net(observations))
+
+
+class GaussianActor(eqx.Module):
+    """A Gaussian around a tanh mean, with a deviation that does not depend on the state."""
+
+    mean: DeterministicActor
+    log_deviation: Float[Array, " action"]
+
+    def __init__(
+        self, observation: int, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
+    ) -> None:
+        self.mean = DeterministicActor(observation, hidden, action, key=key)
+        self.log_deviation = jnp.zeros(action)
+
+    def __call__(self, observations: Observations) -> Actions:
+        return self.mean(observations)
+
+    def log_density(self, observations: Observations, actions: Actions) -> Float[Array, " batch"]:
+        log_deviation = self.log_deviation.clip(-5, 2)[None]
+        standard = (actions - self.mean(observations)) * jnp.exp(-log_deviation)
+        return normal_log_density(standard, log_deviation).sum(-1)
+
+
+class SquashedActor(eqx.Module):
+    """The tanh of a Gaussian whose mean and deviation both depend on the state."""
+
+    net: MLP
+
+    def __init__(
+        self, observation: int, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
+    ) -> None:
+        self.net = MLP((observation, *hidden, 2 * action), key=key)
+
+    def __call__(self, observations: Observations) -> Actions:
+        return jnp.tanh(self.gaussian(observations)[0])
+
+    def gaussian(self, observations: Observations) -> tuple[Actions, Actions]:
+        """The mean and log deviation before the tanh."""
+        mean, log_deviation = jnp.split(self.net(observations), 2, axis=-1)
+        return mean, log_deviation.clip(-20, 2)
+
+    def sample(
+        self, observations: Observations, noise: Float[Array, "draw batch action"]
+    ) -> tuple[Float[Array, "draw batch action"], Float[Array, "draw batch"]]:
+        """Actions and their log densities, from standard normal `noise`."""
+        mean, log_deviation = self.gaussian(observations)
+        raw = mean[None] + jnp.exp(log_deviation)[None] * noise
+        log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+        return jnp.tanh(raw), (normal_log_density(noise, log_deviation[None]) - log_slope).sum(-1)

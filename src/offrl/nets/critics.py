@@ -1,0 +1,36 @@
+"""Value networks."""
+
+from collections.abc import Sequence
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from offrl.nets.layers import MLP
+
+
+def value_net(inputs: int, hidden: Sequence[int], start: float, *, key: PRNGKeyArray) -> MLP:
+    """An MLP with one output, which begins near `start`."""
+    net = MLP((inputs, *hidden, 1), key=key)
+    return eqx.tree_at(lambda each: each.layers[-1].bias, net, jnp.full(1, start, jnp.float32))
+
+
+class TwinCritic(eqx.Module):
+    """Two independent estimates of Q."""
+
+    nets: list[MLP]
+
+    def __init__(
+        self, inputs: int, hidden: Sequence[int], start: float = 0.0, *, key: PRNGKeyArray
+    ) -> None:
+        self.nets = [value_net(inputs, hidden, start, key=k) for k in jax.random.split(key)]
+
+    def __call__(
+        self,
+        observations: Float[Array, "batch observation"],
+        actions: Float[Array, "*draw batch action"],
+    ) -> Float[Array, "2 *draw batch"]:
+        repeated = jnp.broadcast_to(observations, (*actions.shape[:-1], observations.shape[-1]))
+        inputs = jnp.concatenate([repeated, actions], axis=-1)
+        return jnp.stack([net(inputs)[..., 0] for net in self.nets])

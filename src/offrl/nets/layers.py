@@ -1,0 +1,74 @@
+"""Linear maps, MLPs, layer normalisation and dropout."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, PRNGKeyArray
+
+
+class Linear(eqx.Module):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    def __init__(self, inputs: int, outputs: int, *, key: PRNGKeyArray) -> None:
+        # A random bias too: with none, every ReLU would be dead at the mean observation.
+        limit = 1 / math.sqrt(max(inputs, 1))
+        values = jax.random.uniform(key, (inputs + 1, outputs), minval=-limit, maxval=limit)
+        self.weight, self.bias = values[:-1], values[-1]
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        return (rows @ self.weight + self.bias[None]).reshape(*x.shape[:-1], -1)
+
+
+class MLP(eqx.Module):
+    """Linear maps of the given sizes, inputs first, with ReLU between them."""
+
+    layers: list[Linear]
+
+    def __init__(self, sizes: Sequence[int], *, key: PRNGKeyArray) -> None:
+        keys = jax.random.split(key, len(sizes) - 1)
+        self.layers = [Linear(*pair, key=k) for pair, k in zip(pairwise(sizes), keys, strict=True)]
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        for layer in self.layers[:-1]:
+            rows = jax.nn.relu(layer(rows))
+        return self.layers[-1](rows).reshape(*x.shape[:-1], -1)
+
+
+class LayerNorm(eqx.Module):
+    scale: Float[Array, " width"]
+    shift: Float[Array, " width"]
+
+    def __init__(self, width: int) -> None:
+        self.scale, self.shift = jnp.ones(width), jnp.zeros(width)
+
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
+        rows = x.reshape(-1, x.shape[-1])
+        centred = rows - rows.mean(-1, keepdims=True)
+        standard = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+        return (standard * self.scale[None] + self.shift[None]).reshape(x.shape)
+
+
+def dropout(x: Array, rate: float, *, key: PRNGKeyArray | None) -> Array:
+    """Zero a share `rate` of `x`; without a key, as when acting, do nothing.
+
+    The mask hashes each element's index, which costs far less on a CPU than JAX's generator.
+    """
+    if key is None or rate == 0:
+        return x
+    words = jax.random.key_data(key)
+    bits = jax.lax.iota(jnp.uint32, x.size).reshape(x.shape) * jnp.uint32(0x9E3779B1) + words[0]
+    bits = (bits ^ (bits >> 16) ^ words[1]) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), x / (1 - rate), 0)
+
+
+def split(key: PRNGKeyArray | None, count: int) -> list[PRNGKeyArray | None]:
+    """Keys for several dropouts, or none for each when acting."""
+    return [None] * count if key is None else list(jax.random.split(key, count))
