@@ -1,0 +1,54 @@
+"""Offline reinforcement learning: from logged episodes to an honest comparison of methods."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from offrl.algorithms import register_algorithm
+    from offrl.catalog import load_dataset
+    from offrl.data.dataset import Dataset
+    from offrl.errors import OffrlError
+    from offrl.evaluation.rollout import Evaluation, evaluate
+    from offrl.experiment import train
+    from offrl.policy import Policy, load_policy
+    from offrl.study.report import write_report
+    from offrl.study.running import run_study
+
+__all__ = [
+    "Dataset",
+    "Evaluation",
+    "OffrlError",
+    "Policy",
+    "evaluate",
+    "load_dataset",
+    "load_policy",
+    "register_algorithm",
+    "run_study",
+    "train",
+    "write_report",
+]
+
+# Imported on first use, so that `offrl --help` does not wait for JAX.
+_MODULES = {
+    "Dataset": "data.dataset",
+    "Evaluation": "evaluation.rollout",
+    "OffrlError": "errors",
+    "Policy": "policy",
+    "evaluate": "evaluation.rollout",
+    "load_dataset": "catalog",
+    "load_policy": "policy",
+    "register_algorithm": "algorithms",
+    "run_study": "study.running",
+    "train": "experiment",
+    "write_report": "study.report",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'offrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"offrl.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,235 @@
+"""The commands. Each imports what it needs when it runs, so that --help stays quick."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import App, Parameter
+
+from offrl.errors import OffrlError, printable
+
+app = App(
+    name="offrl",
+    help="Offline reinforcement learning: compare methods on logged episodes.",
+    default_parameter=Parameter(negative=()),
+    suppress_keyboard_interrupt=False,
+)
+
+
+@app.command(sort_key=0)
+def study(
+    study: str, /, *, out: Path | None = None, workers: int | None = None, env: str | None = None
+) -> None:
+    """Train a grid of runs, then write tables and a report. Run it again to resume.
+
+    Parameters
+    ----------
+    study
+        A TOML file.
+    out
+        The study's folder; by default studies/NAME.
+    workers
+        Runs at a time; by default one per core.
+    env
+        Replaces the file's env. package:Id imports that package first.
+    """
+    from offrl.cli.printing import print_comparison
+    from offrl.study.running import run_study
+
+    comparison = run_study(study, out, workers=workers, env=env)
+    print_comparison(comparison)
+    if not any(run.status == "done" for run in comparison.runs):
+        sys.exit("Error: every run failed.")
+
+
+@app.command(sort_key=1)
+def report(folder: Path, /) -> None:
+    """Rebuild the tables and the report from the runs in a folder.
+
+    Parameters
+    ----------
+    folder
+        A study's folder, or any folder that holds runs.
+    """
+    from offrl.cli.printing import print_comparison
+    from offrl.study.report import write_report
+
+    print_comparison(write_report(folder))
+
+
+@app.command(sort_key=2)
+def train(
+    algorithm: str,
+    data: str,
+    /,
+    *,
+    out: Path,
+    env: str | None = None,
+    reward: str = "dense",
+    preset: str = "fast",
+    steps: int | None = None,
+    seed: int = 0,
+    settings: Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)] = None,
+    eval_episodes: int = 10,
+    reference_returns: Annotated[
+        tuple[float, float] | None, Parameter(allow_leading_hyphen=True)
+    ] = None,
+) -> None:
+    """Train one policy. Run it again to resume.
+
+    Parameters
+    ----------
+    algorithm
+        A name from `offrl list`.
+    data
+        An HDF5 file or a Minari folder.
+    out
+        The run's folder.
+    env
+        The Gymnasium id to score in, if the data names none.
+    reward
+        dense, sparse, sparse-final or delayed.
+    preset
+        fast, or paper for the published settings.
+    steps
+        Gradient updates; by default the preset's.
+    seed
+        Fixes the whole run.
+    settings
+        key=value, for any setting in `offrl list`.
+    eval_episodes
+        Episodes in the final evaluation.
+    reference_returns
+        The two returns that score 0 and 100.
+    """
+    from offrl import experiment
+    from offrl.cli.printing import print_run
+    from offrl.runs import RunFolder
+
+    experiment.train(
+        algorithm,
+        data,
+        out=out,
+        env=env,
+        reward=reward,
+        preset=preset,
+        steps=steps,
+        seed=seed,
+        settings=_pairs(settings or []),
+        eval_episodes=eval_episodes,
+        reference_returns=reference_returns,
+    )
+    print_run(RunFolder(out.expanduser()))
+
+
+@app.command(sort_key=3)
+def evaluate(
+    run: Path,
+    /,
+    *,
+    env: str | None = None,
+    episodes: int = 10,
+    target_return: float | None = None,
+    seed: int | None = None,
+    reference_returns: Annotated[
+        tuple[float, float] | None, Parameter(allow_leading_hyphen=True)
+    ] = None,
+    json: bool = False,
+) -> None:
+    """Score a trained policy in an environment.
+
+    Parameters
+    ----------
+    run
+        A run's folder, or its policy.safetensors.
+    env
+        A Gymnasium id; by default the run's.
+    episodes
+        How many episodes to run.
+    target_return
+        What a sequence policy aims for; by default the best in its data.
+    seed
+        Fixes the start states; by default the run's seed.
+    reference_returns
+        The two returns that score 0 and 100.
+    json
+        Print one JSON object.
+    """
+    from offrl.cli.printing import print_evaluation, print_json
+    from offrl.evaluation import rollout
+    from offrl.policy import load_policy
+
+    with redirect_stdout(sys.stderr):  # some environments print
+        outcome = rollout.evaluate(
+            load_policy(run),
+            env,
+            episodes=episodes,
+            target_return=target_return,
+            seed=seed,
+            reference_returns=reference_returns,
+        )
+    (print_json if json else print_evaluation)(outcome.to_dict())
+
+
+@app.command(sort_key=4)
+def inspect(data: str, /, *, json: bool = False) -> None:
+    """Show a dataset's episodes, returns and anything suspicious.
+
+    Parameters
+    ----------
+    data
+        An HDF5 file or a Minari folder.
+    json
+        Print one JSON object.
+    """
+    from offrl.catalog import load_dataset
+    from offrl.cli.printing import print_dataset, print_json
+    from offrl.data.inspection import summarise
+
+    (print_json if json else print_dataset)(summarise(load_dataset(data)))
+
+
+@app.command(name="list", sort_key=5)
+def list_all() -> None:
+    """List the algorithms with their settings, and the reward schemes."""
+    from offrl.cli.printing import print_catalogue
+
+    print_catalogue()
+
+
+def _pairs(settings: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for setting in settings:
+        key, equals, value = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise OffrlError(f"--set takes key=value, not {setting!r}.")
+        if pairs.setdefault(key, value) != value:
+            raise OffrlError(f"--set gives {key} twice.")
+    return pairs
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from offrl.progress import console
+
+        is_warning = record.levelno >= logging.WARNING
+        text = printable(record.getMessage())
+        console.print(
+            f"Warning: {text}" if is_warning else text, style="yellow" if is_warning else None
+        )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logger = logging.getLogger("offrl")
+    logger.handlers, logger.propagate = [_Messages()], False
+    logger.setLevel(logging.INFO)
+    try:
+        app(arguments)
+    except (OffrlError, OSError, MemoryError) as error:
+        sys.exit(f"Error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        print("Stopped. The same command carries on from here.", file=sys.stderr)
+        sys.exit(130)

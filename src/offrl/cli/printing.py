@@ -1,0 +1,131 @@
+"""Results on standard output."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from offrl.errors import printable
+from offrl.runs import Record, RunFolder
+
+if TYPE_CHECKING:
+    from offrl.study.results import Comparison
+
+
+def _show(*items: Table | str) -> None:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000  # a log has no edge to fold numbers at
+    for item in items:
+        is_text = isinstance(item, str)
+        console.print(printable(item) if isinstance(item, str) else item, soft_wrap=is_text)
+
+
+def _facts(facts: dict[str, Any]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim")
+    table.add_column(overflow="fold")
+    for name, value in facts.items():
+        if value is not None:
+            table.add_row(name, printable(str(value)))
+    return table
+
+
+def _spread(quartiles: list[float]) -> str:
+    names = ("min", "25%", "median", "75%", "max")
+    return ", ".join(f"{name} {value:.6g}" for name, value in zip(names, quartiles, strict=True))
+
+
+def print_json(content: Record) -> None:
+    print(json.dumps(content))
+
+
+def print_dataset(summary: Record) -> None:
+    endings = ", ".join(f"{summary[k]:,} {k}" for k in ("terminated", "truncated", "unfinished"))
+    kind = "discrete" if summary["discrete"] else "continuous"
+    low, high = summary["action_range"]
+    facts = {
+        "dataset": summary["name"],
+        "environment": summary["env"],
+        "steps": f"{summary['steps']:,}",
+        "episodes": f"{summary['episodes']:,}: {endings}",
+        "mean return": f"{summary['return_mean']:.6g} ± {summary['return_std']:.4g}",
+        "returns": _spread(summary["return_quartiles"]),
+        "lengths": _spread(summary["length_quartiles"]),
+        "observations": f"shape {summary['observation_shape']}",
+        "actions": f"shape {summary['action_shape']}, {kind}, from {low:.4g} to {high:.4g}",
+    }
+    warnings = [f"Warning: {warning}" for warning in summary["warnings"]]
+    _show(_facts(facts), "", *(warnings or ["Nothing suspicious."]))
+
+
+def print_evaluation(result: Record) -> None:
+    score, target = result["score"], result["target_return"]
+    facts = {
+        "environment": f"{result['env']} ({result['simulator']})",
+        "episodes": len(result["returns"]),
+        "score": "none, for lack of reference returns"
+        if score is None
+        else f"{score:.1f} (references: {result['reference_source']})",
+        "mean return": f"{result['return_mean']:.6g}",
+        "best return": f"{result['return_max']:.6g}",
+        "target return": None if target is None else f"{target:.6g}",
+    }
+    _show(_facts(facts), *(f"Note: {note}" for note in result["notes"]))
+
+
+def print_run(folder: RunFolder) -> None:
+    result = folder.result()
+    if "returns" in result:
+        print_evaluation(result | {"notes": []})  # they were shown before training
+    _show(f"Trained in {result['train_seconds']:.0f} s. The policy is in {folder.path}")
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    from offrl.study.tables import rows
+    from offrl.study.verdicts import verdicts_of
+
+    verdicts = verdicts_of(comparison)
+    by_row = rows(comparison, verdicts)
+    for dataset in comparison.datasets:
+        own = [row for row in by_row if row.dataset == dataset]
+        table = Table(box=box.SIMPLE_HEAD)
+        table.add_column("method", overflow="fold")
+        for row in own:
+            table.add_column(row.reward, justify="right", overflow="fold")
+        for index, method in enumerate(comparison.methods):
+            entries = [row.entries[index] for row in own]
+            cells = [
+                Text(
+                    " ".join(filter(None, [e.summary, e.interval, e.remark])), "bold" * e.is_highest
+                )
+                for e in entries
+            ]
+            table.add_row(printable(method), *cells)
+        said = [f"{v.reward}: {v.headline}. {v.detail}" for v in verdicts if v.dataset == dataset]
+        heading = f"{dataset}: {own[0].unit}, mean ± standard deviation [95% interval] over seeds"
+        _show("", heading, table, *said)
+    _show("", f"Report: {comparison.folder / 'report.html'}")
+
+
+def print_catalogue() -> None:
+    from offrl.algorithms import algorithm_names, configure
+    from offrl.data.rewards import SCHEMES
+
+    for name in algorithm_names():
+        fast, paper = (configure(name, preset) for preset in ("fast", "paper"))
+        table = Table("setting", "fast", "paper", "meaning", box=box.SIMPLE_HEAD)
+        table.columns[0].no_wrap = True
+        for key, field in type(fast).model_fields.items():
+            values = (_setting(getattr(each, key)) for each in (fast, paper))
+            table.add_row(key, *values, field.description)
+        _show(f"{name}: {type(fast).__doc__}", table)
+    _show("Rewards", _facts(SCHEMES))
+
+
+def _setting(value: Any) -> str:
+    """As `--set` takes it."""
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()

@@ -1,0 +1,1 @@
+"""Gymnasium environments, made to look as the data does."""

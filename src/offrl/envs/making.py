@@ -1,0 +1,115 @@
+"""Building a task's environment, and refusing one that does not fit the data."""
+
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from offrl.envs.task import ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS, Layout, Task, registered_spec
+from offrl.errors import OffrlError
+
+
+def make_env(task: Task, render_mode: str | None = None) -> gym.Env:
+    spec = registered_spec(task.env)
+    kwargs = {key: value for key, value in task.kwargs.items() if key != "render_mode"}
+    for key, value in kwargs.items():
+        if not _is_plain(value) and value != spec.kwargs.get(key):
+            raise OffrlError(
+                f"The file sets {key} = {value!r} for {task.env}. Only numbers and plain words "
+                "are taken from files. If you trust it, register such an environment under "
+                "another id and pass that with --env."
+            )
+    if render_mode:
+        kwargs["render_mode"] = render_mode
+    if "mujoco" in str(spec.entry_point):
+        import mujoco
+
+        # By default MuJoCo writes its warnings to a file in the working folder.
+        mujoco.set_mju_user_warning(_mujoco_warning)
+    try:
+        return gym.make(spec, task.max_episode_steps, disable_env_checker=True, **kwargs)
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise OffrlError(f"Cannot make {task.env}: {error}") from error
+
+
+def _mujoco_warning(message: str) -> None:
+    if "deprecated" not in message:
+        warnings.warn(f"MuJoCo: {message}", RuntimeWarning, stacklevel=1)
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether a value cannot name a path or a module's attribute."""
+    if isinstance(value, list | tuple):
+        return all(_is_plain(each) for each in value)
+    if isinstance(value, str):
+        return re.fullmatch(r"[\w-]*", value) is not None
+    return value is None or isinstance(value, int | float)
+
+
+def join_parts(observation: Any, keys: tuple[tuple[str, ...], ...]) -> np.ndarray:
+    """A Dict or Tuple observation as one vector, in the data's order; an array as it is."""
+    if not keys or not isinstance(observation, Mapping | tuple):
+        return np.atleast_1d(observation)
+    parts = []
+    for path in keys:
+        part: Any = observation
+        try:
+            for key in path:
+                part = part[key if isinstance(part, Mapping) else int(key.removeprefix("_index_"))]
+        except (KeyError, IndexError, ValueError):
+            raise OffrlError(f"The observation has no part {'/'.join(path)!r}.") from None
+        parts.append(np.ravel(part))
+    return np.concatenate(parts)
+
+
+def as_logged(observation: Any, layout: Layout) -> np.ndarray:
+    """An environment's observation, laid out as the data's are."""
+    joined = join_parts(observation, layout.origin.observation_keys)
+    if layout.has_idle_ant_contacts and joined.shape == (ANT_COLUMNS,):
+        return np.concatenate([joined, np.zeros(ANT_COLUMNS_WITH_CONTACTS - ANT_COLUMNS)])
+    return joined
+
+
+def checked(task: Task, layout: Layout) -> Task:
+    """`task`, with notes on what trying it showed. Raises if it cannot run such a policy."""
+    with make_env(task) as env:
+        first, second = (as_logged(env.reset(seed=0)[0], layout) for _ in range(2))
+        space = env.action_space
+
+    def misfit(reason: str) -> OffrlError:
+        return OffrlError(
+            f"{task.env} does not fit {layout.origin.name}: {reason}. Choose the environment "
+            "that the data came from."
+        )
+
+    if first.dtype == object:
+        raise misfit("its observations have named parts, and the data's do not")
+    if first.shape != layout.observation_shape:
+        raise misfit(
+            f"its observations have shape {first.shape}, the data's {layout.observation_shape}"
+        )
+    if not isinstance(space, gym.spaces.Box):
+        raise misfit(f"its actions are {space}, and the data's are continuous")
+    if (space.shape or (1,)) != layout.action_shape:
+        raise misfit(f"its actions have shape {space.shape}, the data's {layout.action_shape}")
+
+    notes = []
+    low, high = space.low.ravel().astype(float), space.high.ravel().astype(float)
+    logged_low, logged_high = np.array(layout.action_low), np.array(layout.action_high)
+    ranges = (
+        f"actions from {logged_low.min():g} to {logged_high.max():g} are logged, "
+        f"and it takes {low.min():g} to {high.max():g}"
+    )
+    beyond = np.maximum(low - logged_low, logged_high - high) / np.maximum(high - low, 1e-12)
+    # Unclipped exploration noise overshoots a little; other units overshoot by far.
+    if (beyond > 4).any() or (logged_low > high).any() or (logged_high < low).any():
+        raise misfit(ranges)
+    if (beyond > 0.01).any():
+        notes.append(f"Actions are clipped for {task.env}: {ranges}.")
+    if not np.array_equal(first, second):
+        notes.append(f"{task.env} ignores its seed on reset, so its scores will not repeat.")
+    return replace(task, notes=(*task.notes, *notes))

@@ -1,0 +1,131 @@
+"""Which environment a policy is scored in, and against which references."""
+
+import importlib
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium as gym
+
+from offrl.data.dataset import Origin
+from offrl.errors import OffrlError, did_you_mean
+
+# The returns of a random and an expert policy, from D4RL's infos.py.
+D4RL_REFERENCES = {
+    "Ant": (-325.6, 3879.7),
+    "HalfCheetah": (-280.178953, 12135.0),
+    "Hopper": (-20.272305, 3234.3),
+    "Walker2d": (1.629008, 4592.3),
+}
+ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS = 27, 111
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the data presents observations and actions. An environment has to match it."""
+
+    observation_shape: tuple[int, ...]
+    action_shape: tuple[int, ...]
+    columns_needed: int
+    """Observation columns from this one on are constant in the data, and never read."""
+    action_low: tuple[float, ...]
+    action_high: tuple[float, ...]
+    horizon: int
+    origin: Origin
+
+    @property
+    def has_idle_ant_contacts(self) -> bool:
+        """Ant's 111 columns as D4RL has them, of which today's environment gives the first 27."""
+        is_wide = self.observation_shape == (ANT_COLUMNS_WITH_CONTACTS,)
+        return is_wide and self.columns_needed <= ANT_COLUMNS
+
+
+@dataclass(frozen=True)
+class Task:
+    env: str
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    reference_returns: tuple[float, float] | None = None
+    reference_source: str | None = None
+    notes: tuple[str, ...] = ()
+    """How this differs from where the data came from."""
+
+    def score(self, episode_return: float) -> float | None:
+        references = self.reference_returns
+        return None if references is None else normalised(episode_return, references)
+
+
+def normalised(episode_return: float, references: tuple[float, float]) -> float:
+    """0 at the low reference return and 100 at the high one."""
+    low, high = references
+    return 100 * (episode_return - low) / (high - low)
+
+
+def import_named_module(env: str) -> str:
+    """Import the module in a `module:Id` that the user typed, and return the plain id."""
+    module, _, plain = env.rpartition(":")
+    if module:
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise OffrlError(f"Cannot import {module!r} for {env!r}: {error}.") from error
+    return plain
+
+
+def is_registered(env: str) -> bool:
+    return env in gym.registry
+
+
+def registered_spec(env: str) -> gym.envs.registration.EnvSpec:
+    """Only the registry decides what is run: a file's entry point or module is never imported."""
+    if not is_registered(env):
+        raise OffrlError(
+            f"Unknown environment {env!r}.{did_you_mean(env, gym.registry)} If a package provides "
+            "it, name that package yourself: --env package:Id."
+        )
+    return gym.registry[env]
+
+
+def choose_task(env: str, layout: Layout, references: tuple[float, float] | None = None) -> Task:
+    """The task for the registered id `env`, set up as the data's origin says if that names it."""
+    spec, origin = registered_spec(env), layout.origin
+    is_own = env == origin.env
+    kwargs = dict(origin.env_kwargs) if is_own else {}
+    limit = origin.max_episode_steps if is_own else None
+    notes = list(origin.env_notes)
+    if origin.env and not is_own:
+        notes.append(f"The data belongs to {origin.env}, but is evaluated in {env}.")
+    if spec.name == "Ant" and not (is_own and origin.describes_env):
+        kwargs, ant_notes = _ant_settings(env, layout)
+        notes += ant_notes
+    if limit is None and spec.max_episode_steps is None:
+        limit = layout.horizon
+        notes.append(f"{env} has no time limit; episodes stop at the data's longest, {limit:,}.")
+    elif layout.horizon > (steps := limit or spec.max_episode_steps or 0):
+        notes.append(f"Logged episodes last up to {layout.horizon:,} steps, {env}'s {steps:,}.")
+
+    if references is not None:
+        low, high = references
+        if not (math.isfinite(low) and math.isfinite(high) and low < high):
+            raise OffrlError(f"Reference returns must be a low and a higher one: {references}.")
+        references, source = (float(low), float(high)), "the user"
+    elif origin.describes_env:
+        references, source = (origin.reference_returns if is_own else None), "the dataset"
+    else:
+        references = None if spec.namespace else D4RL_REFERENCES.get(spec.name)
+        source = f"D4RL's {spec.name}"
+    return Task(env, kwargs, limit, references, source if references else None, tuple(notes))
+
+
+def _ant_settings(env: str, layout: Layout) -> tuple[dict[str, Any], list[str]]:
+    """Ant's contact forces are 84 columns in old files and Ant-v4, and 78 in Ant-v5."""
+    if layout.observation_shape not in ((ANT_COLUMNS,), (ANT_COLUMNS_WITH_CONTACTS,)):
+        return {}, []
+    if layout.columns_needed > ANT_COLUMNS:
+        return ({"use_contact_forces": True} if env == "Ant-v4" else {}), []
+    notes = []
+    if layout.has_idle_ant_contacts:
+        notes.append("The data's 84 contact columns are constant, so they are not simulated.")
+    if env == "Ant-v5":
+        return {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0.0}, notes
+    return {}, notes

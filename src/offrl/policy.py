@@ -1,0 +1,165 @@
+"""A trained policy: raw observations in, raw actions out, in one self-contained file."""
+
+from dataclasses import asdict, dataclass, fields
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import TypeAdapter, ValidationError
+
+from offrl.algorithms import configure
+from offrl.algorithms.base import Algorithm, Spec
+from offrl.data.buffer import Windows
+from offrl.data.rewards import RewardScheme
+from offrl.data.scaling import Scaling
+from offrl.envs.making import as_logged
+from offrl.envs.task import Layout, Task
+from offrl.errors import OffrlError, prefixed
+from offrl.runs import RunFolder
+from offrl.storage import named_arrays, read_arrays, restore, write_arrays
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a policy needs beside its arrays."""
+
+    algorithm: str
+    settings: dict[str, Any]
+    seed: int
+    spec: Spec
+    layout: Layout
+    reward: RewardScheme
+    reward_unit: float
+    target_return: float | None
+    task: Task | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Policy:
+    algorithm: Algorithm
+    actor: Any
+    scaling: Scaling
+    about: Description
+
+    def start(self, target_return: float | None = None) -> "Episode":
+        """Begin an episode.
+
+        A sequence policy aims for `target_return`, counted in the reward that it was trained on;
+        by default the best in its data.
+        """
+        return Episode(Episodes(self, 1, target_return))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        scaling = {f"scaling.{name}": array for name, array in asdict(self.scaling).items()}
+        arrays = named_arrays(self.actor, "actor") | scaling
+        write_arrays(Path(path), arrays, asdict(self.about))
+
+    def __repr__(self) -> str:
+        return f"Policy({self.about.algorithm!r}, trained on {self.about.layout.origin.name!r})"
+
+
+def load_policy(path: str | PathLike[str]) -> Policy:
+    """Open a run folder's policy, or a policy file. Needs neither the data nor an environment."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        file = RunFolder(file).finished_policy()
+    arrays, stored = read_arrays(file)
+    with prefixed(str(file)):
+        try:
+            about = TypeAdapter(Description).validate_python(stored)
+            scaling = Scaling(*(arrays[f"scaling.{each.name}"] for each in fields(Scaling)))
+        except (ValidationError, KeyError) as error:
+            raise OffrlError("not a policy file. A run's is policy.safetensors.") from error
+        algorithm = configure(about.algorithm, "paper", about.settings)
+        state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), about.spec))
+        return Policy(algorithm, restore(state.actor, arrays, "actor"), scaling, about)
+
+
+@partial(jax.jit, static_argnums=0)
+def _act(algorithm: Algorithm, actor: Any, windows: Windows) -> jax.Array:
+    return algorithm.act(actor, windows)
+
+
+class Episodes:
+    """Several episodes in step with each other, so that one network call serves them all."""
+
+    def __init__(self, policy: Policy, count: int, target_return: float | None = None) -> None:
+        about, shape = policy.about, (count, policy.algorithm.history)
+        if target_return is None:
+            target_return = about.target_return
+        elif about.target_return is None:
+            raise OffrlError(f"{about.algorithm} takes no target return; sequence models do.")
+        elif not np.isfinite(target_return):
+            raise OffrlError(f"The target return must be finite, not {target_return}.")
+        self.policy, self.target_return = policy, target_return
+        self.return_to_go = np.full(count, target_return or 0.0, np.float64)
+        self.earned = np.zeros(count)
+        self.step = 0
+        history: list[Any] = [  # on the host, where it can be shifted in place
+            np.zeros((*shape, about.spec.observation_size), np.float32),
+            np.zeros((*shape, about.spec.action_size), np.float32),
+            np.zeros(shape, np.float32),
+            np.zeros(shape, np.int32),
+            np.zeros(shape, bool),
+        ]
+        self.windows: Any = Windows(*history)
+
+    def act(self, observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """One action per episode. `rewards` are the environment's, for the previous actions."""
+        policy, about = self.policy, self.policy.about
+        if self.step > 0:
+            self.earned += rewards
+            self.return_to_go -= about.reward.pay(rewards, self.earned, last=False)
+        newest = (
+            policy.scaling.encode_observations(observations),
+            0,
+            self.return_to_go / about.reward_unit,
+            self.step,
+            True,
+        )
+        for column, value in zip(self.windows, newest, strict=True):
+            column[:, :-1] = column[:, 1:]
+            column[:, -1] = value
+        actions = np.asarray(_act(policy.algorithm, policy.actor, self.windows))
+        self.windows.actions[:, -1] = actions
+        self.step += 1
+        return policy.scaling.decode_actions(actions).reshape(-1, *about.layout.action_shape)
+
+
+class Episode:
+    """One episode of a policy. It keeps whatever history the method needs."""
+
+    def __init__(self, episodes: Episodes) -> None:
+        self._episodes = episodes
+
+    @property
+    def return_to_go(self) -> float | None:
+        """What a sequence policy still aimed for at its last action."""
+        aims = self._episodes.target_return is not None
+        return float(self._episodes.return_to_go[0]) if aims else None
+
+    def act(
+        self, observation: ArrayLike | dict[str, Any], reward: float | None = None
+    ) -> np.ndarray:
+        """The action for `observation`.
+
+        `reward` is the environment's own for the previous action, whatever scheme the policy
+        was trained on. Left out, it counts as 0.
+        """
+        layout = self._episodes.policy.about.layout
+        values = as_logged(observation, layout)
+        if values.shape != layout.observation_shape:
+            raise OffrlError(
+                f"The observation has shape {values.shape}, but this policy was trained on "
+                f"{layout.observation_shape}."
+            )
+        if not (finite := np.isfinite(values)).all():
+            raise OffrlError(f"The observation is not finite at column {finite.argmin()}.")
+        rewards = np.array(0.0 if reward is None else reward, np.float64).reshape(1)
+        if not np.isfinite(rewards[0]):
+            raise OffrlError(f"The reward must be finite, not {reward}.")
+        return self._episodes.act(values[None], rewards)[0]

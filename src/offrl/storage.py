@@ -1,0 +1,64 @@
+"""Pytrees of arrays in safetensors files, with a JSON description. Opening one runs no code."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from offrl.errors import OffrlError
+from offrl.files import require_known_format, stamped, write_atomically
+
+Arrays = dict[str, np.ndarray]
+
+
+def named_arrays(tree: Any, prefix: str) -> Arrays:
+    return {_name(prefix, path): np.asarray(leaf) for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def restore(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any:
+    """`template` with each leaf replaced by the stored array of its name."""
+
+    def stored(path: Any, leaf: Any) -> jax.Array:
+        name = _name(prefix, path)
+        if name not in arrays or arrays[name].shape != leaf.shape:
+            raise OffrlError(f"the array {name!r} is missing or has the wrong shape.")
+        return jnp.array(arrays[name], leaf.dtype)
+
+    return jax.tree.map_with_path(stored, template)
+
+
+def write_arrays(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
+    # One metadata key, since safetensors writes several in random order.
+    text = json.dumps(stamped(description) | {"checksum": _checksum(arrays)})
+    write_atomically(path, save(arrays, metadata={"offrl": text}))
+
+
+def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
+    try:
+        with safe_open(path, "numpy") as file:
+            description = json.loads((file.metadata() or {})["offrl"])
+            arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise OffrlError(f"{path} is damaged, or not offrl's ({error}).") from error
+    require_known_format(description, path)
+    if description.get("checksum") != _checksum(arrays):
+        raise OffrlError(f"{path} is damaged: its arrays do not match their checksum.")
+    return arrays, description
+
+
+def _name(prefix: str, path: Any) -> str:
+    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
+
+
+def _checksum(arrays: Arrays) -> int:
+    total = 0
+    for name in sorted(arrays):
+        total = zlib.crc32(arrays[name].tobytes(), total)
+    return total

@@ -1,0 +1,1 @@
+"""Many runs: the grid, its workers, statistics and the report."""

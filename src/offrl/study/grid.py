@@ -1,0 +1,158 @@
+"""A study file, and the runs that it stands for."""
+
+import itertools
+import math
+import re
+import tomllib
+import typing
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
+
+from offrl.algorithms import algorithm_type, configure
+from offrl.algorithms.base import Algorithm
+from offrl.catalog import load_dataset
+from offrl.data.rewards import SCHEMES, RewardScheme
+from offrl.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
+from offrl.experiment import Problem, Run
+from offrl.runs import RunFolder
+from offrl.study.results import setting_text
+
+MOST_RUNS = 10_000
+
+Names = Annotated[list[str], Field(min_length=1)]
+Count = Annotated[StrictInt, Field(gt=0, lt=2**31)]
+Seed = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+
+
+class Study(BaseModel):
+    """Every combination of these is one run."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    algorithms: Names
+    datasets: Names
+    rewards: Names = ["dense"]
+    seeds: Count | Annotated[list[Seed], Field(min_length=1)] = 3
+    preset: str = "fast"
+    steps: Count | None = None
+    eval_episodes: Count = 10
+    env: str | None = None
+    reference_returns: tuple[float, float] | None = None
+    settings: dict[str, dict[str, Any]] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """One run, with what a worker needs to do it."""
+
+    label: str
+    run: Run
+    source: str
+    folder: RunFolder
+    env: str | None
+    """As the user typed it, so that a worker imports the same package."""
+
+
+def read_study(path: Path) -> Study:
+    if not path.is_file():
+        beside = [each.name for each in path.parent.glob("*.toml")]
+        raise OffrlError(f"There is no study file {path}.{did_you_mean(path.name, beside)}")
+    with prefixed(str(path)):
+        try:
+            study = Study.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
+        except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+            raise OffrlError(f"not a TOML file in UTF-8: {error}.") from error
+        except ValidationError as error:
+            raise invalid_values("key", error, Study.model_fields) from None
+        _check(study)
+    return study
+
+
+def _check(study: Study) -> None:
+    seeds = study.seeds if isinstance(study.seeds, list) else []
+    listed: list[list[Any]] = [study.algorithms, study.datasets, study.rewards, seeds]
+    for values in listed:
+        if repeated := [value for value, count in Counter(values).items() if count > 1]:
+            raise OffrlError(f"{repeated[0]!r} is listed twice.")
+    for reward in study.rewards:
+        if reward not in SCHEMES:
+            raise unknown_name("reward", reward, SCHEMES)
+    for name in study.settings:
+        if name not in study.algorithms:
+            hint = did_you_mean(name, study.algorithms)
+            raise OffrlError(f"[settings.{name}] is for an algorithm that is not listed.{hint}")
+    if study.env and ":" in study.env:
+        raise OffrlError(
+            f"env = {study.env!r} would import a module, which a file may not. If you trust it, "
+            "pass it as --env."
+        )
+    columns = sum(math.prod(map(len, _axes(study, name).values())) for name in study.algorithms)
+    runs = columns * len(study.datasets) * len(study.rewards) * len(_seeds(study))
+    if runs > MOST_RUNS:
+        raise OffrlError(f"the grid has {runs:,} runs; the limit is {MOST_RUNS:,}. Split it.")
+    _variants(study)
+
+
+def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Job]:
+    """Check every dataset against the environment, and list the runs. Paths start at `base`."""
+    env = env or study.env
+    variants, problems = _variants(study), []
+    for entry in study.datasets:
+        source = str((base / Path(entry).expanduser()).absolute())
+        data = load_dataset(source)
+        problem = Problem.of(data, env, study.reference_returns)
+        problem.log_warnings()
+        problems.append((source, problem, [RewardScheme.fit(r, data) for r in study.rewards]))
+
+    names = Counter(_folder_name(problem.summary["name"]) for _, problem, _ in problems)
+    jobs = {}
+    for source, problem, schemes in problems:
+        dataset = _folder_name(problem.summary["name"])
+        if names[dataset] > 1:
+            dataset += "-" + problem.summary["hash"][:8]
+        # Seeds come first, so that a study stopped early has something for every cell.
+        for seed, scheme, variant in itertools.product(_seeds(study), schemes, variants):
+            label, name, algorithm = variant
+            run = Run(name, algorithm, study.preset, scheme, seed, study.eval_episodes, problem)
+            path = out / "runs" / dataset / scheme.name / _folder_name(label) / f"seed-{seed}"
+            title = f"{label}, {dataset}, {scheme.name}, seed {seed}"
+            jobs[path] = Job(title, run, source, RunFolder(path), env)
+    return list(jobs.values())
+
+
+def _seeds(study: Study) -> range | list[int]:
+    return range(study.seeds) if isinstance(study.seeds, int) else study.seeds
+
+
+def _axes(study: Study, name: str) -> dict[str, list[Any]]:
+    """Each setting's values. For layer sizes one list is one value, and a list of lists an axis."""
+    fields, axes = algorithm_type(name).model_fields, {}
+    for key, value in study.settings.get(name, {}).items():
+        if value == []:
+            raise OffrlError(f"[settings.{name}] {key} lists no values.")
+        takes_list = key in fields and typing.get_origin(fields[key].annotation) in (tuple, list)
+        is_axis = isinstance(value, list) and (not takes_list or isinstance(value[0], list))
+        axes[key] = value if is_axis else [value]
+    return axes
+
+
+def _variants(study: Study) -> list[tuple[str, str, Algorithm]]:
+    """The report's columns: a label, the method's name and its settings."""
+    variants = []
+    shared = {"steps": study.steps} if study.steps else {}
+    for name in study.algorithms:
+        axes = _axes(study, name)
+        for values in itertools.product(*axes.values()):
+            chosen = dict(zip(axes, values, strict=True))
+            varied = [setting_text(key, chosen[key]) for key in axes if len(axes[key]) > 1]
+            algorithm = configure(name, study.preset, shared | chosen)
+            variants.append((" ".join([name, *varied]), name, algorithm))
+    return variants
+
+
+def _folder_name(text: str) -> str:
+    return re.sub(r"[^\w.=+-]+", "_", text).strip("._")[:150].lower() or "data"

@@ -1,0 +1,50 @@
+"""Writing a folder's tables and its self-contained report, from its run folders alone."""
+
+from os import PathLike
+from pathlib import Path
+from statistics import fmean
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from offrl.data.rewards import SCHEMES
+from offrl.files import write_atomically
+from offrl.study import figures, statistics, tables
+from offrl.study.results import Comparison, read_comparison, setting_text
+from offrl.study.verdicts import changes_from_dense, number, verdicts_of
+
+
+def write_report(folder: str | PathLike[str]) -> Comparison:
+    """Write results.csv, results.md, results.tex and report.html for the runs under `folder`."""
+    path = Path(folder).expanduser()
+    comparison = read_comparison(path)
+    verdicts = verdicts_of(comparison)
+    table = tables.rows(comparison, verdicts)
+    write_atomically(path / "results.csv", tables.as_csv(comparison))
+    write_atomically(path / "results.md", tables.as_markdown(comparison.methods, table))
+    write_atomically(path / "results.tex", tables.as_latex(comparison.methods, table))
+
+    templates = Environment(
+        loader=PackageLoader("offrl.study"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"number": number, "interval": tables.interval_text, "mean": fmean}
+    page = templates.get_template("report.html").render(
+        title=path.resolve().name,
+        study=comparison,
+        verdicts=verdicts,
+        table=table,
+        changes=changes_from_dense(comparison),
+        scored_datasets=list(
+            dict.fromkeys(run.dataset for run in comparison.runs if run.value is not None)
+        ),
+        colours=figures.colours(comparison),
+        schemes=SCHEMES,
+        figures=figures,
+        statistics=statistics,
+        setting_text=setting_text,
+    )
+    write_atomically(path / "report.html", page)
+    return comparison

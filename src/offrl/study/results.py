@@ -1,0 +1,232 @@
+"""Run folders, read and sorted into the cells of a comparison. Unlike runs never share a cell."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from offrl.algorithms import algorithm_names
+from offrl.data.rewards import SCHEMES
+from offrl.envs.task import normalised
+from offrl.errors import OffrlError
+from offrl.runs import Record, RunFolder
+
+
+@dataclass(frozen=True, eq=False)
+class RunResult:
+    folder: RunFolder
+    record: Record
+    result: Record
+    dataset: str
+    method: str
+    """The algorithm's name, with any settings in which its runs differ."""
+
+    @property
+    def reward(self) -> str:
+        return self.record["reward"]["name"]
+
+    @property
+    def seed(self) -> int:
+        return self.record["seed"]
+
+    @property
+    def status(self) -> str:
+        return self.result["status"]
+
+    @property
+    def measure(self) -> str:
+        """The normalised score where there are references, or else the raw return."""
+        return "score" if (self.record["task"] or {}).get("reference_returns") else "return_mean"
+
+    @property
+    def value(self) -> float | None:
+        return self.result.get(self.measure)
+
+    @property
+    def logged_value(self) -> float:
+        """The data's own mean return, in the same measure."""
+        logged = self.record["data"]["return_mean"]
+        if self.measure != "score":
+            return logged
+        return normalised(logged, self.record["task"]["reference_returns"])
+
+    @property
+    def curve(self) -> list[tuple[int, float]]:
+        lines = [*self.folder.metrics(), {"step": self.record["settings"]["steps"], **self.result}]
+        return [(line["step"], line[self.measure]) for line in lines if self.measure in line]
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The seeds of one method on one dataset with one reward."""
+
+    runs: list[RunResult]
+
+    @property
+    def by_seed(self) -> dict[int, float]:
+        return {run.seed: run.value for run in self.runs if run.value is not None}
+
+    @property
+    def values(self) -> list[float]:
+        return list(self.by_seed.values())
+
+    def count(self, status: str) -> int:
+        return sum(run.status == status for run in self.runs)
+
+    def field(self, key: str) -> list[float]:
+        return [run.result[key] for run in self.runs if run.result.get(key) is not None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    folder: Path
+    runs: list[RunResult]
+
+    @cached_property
+    def datasets(self) -> list[str]:
+        return list(dict.fromkeys(run.dataset for run in self.runs))
+
+    @cached_property
+    def rewards(self) -> list[str]:
+        return [name for name in SCHEMES if any(run.reward == name for run in self.runs)]
+
+    @cached_property
+    def methods(self) -> list[str]:
+        ordered = sorted(self.runs, key=_method_order)
+        return list(dict.fromkeys(run.method for run in ordered))
+
+    @cached_property
+    def rows(self) -> list[tuple[str, str]]:
+        """Each dataset and reward that has runs."""
+        return list(dict.fromkeys((run.dataset, run.reward) for run in self.runs))
+
+    @cached_property
+    def _cells(self) -> dict[Hashable, list[RunResult]]:
+        return _grouped(self.runs, lambda run: (run.dataset, run.reward, run.method))
+
+    def cell(self, dataset: str, reward: str, method: str) -> Cell:
+        return Cell(self._cells.get((dataset, reward, method), []))
+
+    def scored(self, dataset: str, reward: str) -> dict[str, list[float]]:
+        """The values of each method that has any in this row."""
+        values = {method: self.cell(dataset, reward, method).values for method in self.methods}
+        return {method: seeds for method, seeds in values.items() if seeds}
+
+    def example(self, dataset: str) -> RunResult:
+        """A run on `dataset`, finished if any is, for the facts that all of them share."""
+        return min((r for r in self.runs if r.dataset == dataset), key=lambda r: r.status != "done")
+
+    def location(self, cell: Cell) -> str:
+        """Where a cell's runs are, relative to the study, so that no private path is shown."""
+        paths = [run.folder.path.relative_to(self.folder) for run in cell.runs]
+        shared = {path.parent for path in paths}
+        is_tidy = len(shared) == 1 and all(path.name.startswith("seed-") for path in paths)
+        return ", ".join(path.as_posix() for path in (shared if is_tidy else paths))
+
+    def is_normalised(self, dataset: str) -> bool:
+        return self.example(dataset).measure == "score"
+
+    def across_datasets(self, reward: str) -> dict[str, dict[str, list[float]]]:
+        """Scores by method, then dataset. Raw returns, and methods with a gap, cannot be pooled."""
+        rows = {d: self.scored(d, reward) for d in self.datasets if self.is_normalised(d)}
+        rows = {dataset: row for dataset, row in rows.items() if row}
+        return {
+            method: {dataset: row[method] for dataset, row in rows.items()}
+            for method in self.methods
+            if rows and all(method in row for row in rows.values())
+        }
+
+
+def read_comparison(folder: Path) -> Comparison:
+    folders = [RunFolder(path.parent) for path in sorted(folder.rglob("run.json"))]
+    if not folders:
+        raise OffrlError(f"There are no runs in {folder}. Give the --out folder of `offrl study`.")
+    records, results = [each.record() for each in folders], [each.result() for each in folders]
+    labelled = zip(
+        folders, records, results, _datasets(records, results), _methods(records), strict=True
+    )
+    runs = [RunResult(*fields) for fields in labelled]
+    # A copied run is not another seed.
+    copies = _grouped(runs, lambda run: (run.dataset, run.reward, run.method, run.seed))
+    runs = [min(group, key=lambda run: run.status != "done") for group in copies.values()]
+    runs.sort(key=lambda r: (r.dataset, list(SCHEMES).index(r.reward), _method_order(r), r.seed))
+    return Comparison(folder, runs)
+
+
+def setting_text(key: str, value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+    return f"{key}={text}"
+
+
+def _method_order(run: RunResult) -> tuple[int, str, list[tuple[float, str]]]:
+    names, name = algorithm_names(), run.record["algorithm"]
+    values = run.record["settings"].values()
+    settings = [(v, "") if isinstance(v, int | float) else (0, str(v)) for v in values]
+    return names.index(name) if name in names else len(names), name, settings
+
+
+def _grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _distinctions(facts: list[Record], groups: list[Hashable]) -> list[list[str]]:
+    """For each item, the keys of its facts on which its group does not agree."""
+    members = _grouped(zip(groups, facts, strict=True), lambda pair: pair[0])
+    disputed = {
+        group: [
+            key
+            for key in dict.fromkeys(key for _, each in pairs for key in each)
+            if any(each.get(key) != pairs[0][1].get(key) for _, each in pairs)
+        ]
+        for group, pairs in members.items()
+    }
+    return [disputed[group] for group in groups]
+
+
+def _methods(records: list[Record]) -> list[str]:
+    names = [record["algorithm"] for record in records]
+    presets = _distinctions([{"preset": record["preset"]} for record in records], [*names])
+    settings = _distinctions(
+        [record["settings"] for record in records],
+        [(record["algorithm"], record["preset"]) for record in records],
+    )
+    return [
+        " ".join(
+            [record["algorithm"]]
+            + [record[key] for key in preset]
+            + [setting_text(key, record["settings"].get(key)) for key in keys]
+        )
+        for record, preset, keys in zip(records, presets, settings, strict=True)
+    ]
+
+
+def _datasets(records: list[Record], results: list[Record]) -> list[str]:
+    names = [record["data"]["name"] for record in records]
+    # An unfinished run has met no simulator yet, so it joins its finished siblings.
+    simulators = {
+        n: r["simulator"] for n, r in zip(names, results, strict=True) if "simulator" in r
+    }
+    facts = []
+    for name, record, result in zip(names, records, results, strict=True):
+        task = record["task"] or {}
+        facts.append(
+            {
+                "data": record["data"]["hash"][:8],
+                "env": task.get("env", "no environment"),
+                "simulator": result.get("simulator", simulators.get(name)) if task else None,
+                **{k: task.get(k) for k in ("kwargs", "max_episode_steps", "reference_returns")},
+            }
+        )
+    labels = []
+    for name, own, keys in zip(names, facts, _distinctions(facts, [*names]), strict=True):
+        parts = [
+            own[k] if isinstance(own[k], str) else setting_text(k, own[k]) for k in keys if own[k]
+        ]
+        labels.append(f"{name} ({', '.join(parts)})" if parts else name)
+    return labels

@@ -1,0 +1,72 @@
+"""A study from start to finish: plan, train what is missing, report."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from os import PathLike
+from pathlib import Path
+
+from offrl.catalog import load_dataset
+from offrl.envs.task import import_named_module
+from offrl.errors import OffrlError, require_count
+from offrl.files import exclusive
+from offrl.progress import progress_bar
+from offrl.study.grid import Job, plan, read_study
+from offrl.study.report import write_report
+from offrl.study.results import Comparison
+from offrl.study.workers import available_cores, run_jobs
+
+logger = logging.getLogger("offrl")
+_load_once = lru_cache(maxsize=1)(load_dataset)
+
+
+def run_study(
+    study: str | PathLike[str],
+    out: str | PathLike[str] | None = None,
+    *,
+    workers: int | None = None,
+    env: str | None = None,
+    progress: bool = True,
+) -> Comparison:
+    """Do the runs of a study file that `out` lacks, then write its tables and report.
+
+    Workers are spawned processes, so a script must call this under `if __name__ == "__main__"`.
+    """
+    path = Path(study).expanduser()
+    folder = Path(out).expanduser() if out else Path("studies", path.stem)
+    workers = available_cores() if workers is None else require_count("workers", workers, least=1)
+    jobs = plan(read_study(path), path.parent, folder, env)
+    with exclusive(folder):
+        for job in jobs:
+            job.folder.require_free_for(job.run.record)
+        missing = [job for job in jobs if not job.folder.is_done]
+        for job in missing:
+            with job.folder.claim(job.run.record):
+                pass  # now the report can name the run, even if it never starts
+        logger.info("%d runs in %s: %d to do.", len(jobs), folder, len(missing))
+        with progress_bar("study", len(missing), shown=progress and bool(missing)) as advance:
+            for job, reason in run_jobs(_do, missing, workers, advance):
+                _conclude(job, reason)
+        return write_report(folder)
+
+
+def _do(job: Job, report: Callable[[float], None]) -> None:
+    data = _load_once(job.source)
+    if data.content_hash != job.run.problem.summary["hash"]:
+        raise OffrlError(f"{job.source} changed while the study was running.")
+    import_named_module(job.env or "")
+    job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps))
+
+
+def _conclude(job: Job, reason: str | None) -> None:
+    if reason is None:
+        result = job.folder.result()
+        key = "return_mean" if result.get("score") is None else "score"
+        outcome = f"{key} {result[key]:.1f}" if key in result else "trained"
+        logger.info("%s: %s in %.0f s", job.label, outcome, result["train_seconds"])
+        return
+    logger.warning("%s failed: %s", job.label, reason)
+    with suppress(OffrlError, OSError), job.folder.claim(job.run.record):
+        if not job.folder.is_done:
+            job.folder.fail(reason)

@@ -1,0 +1,146 @@
+"""The results as text: CSV, Markdown and LaTeX. Users' names stay text in each."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.study.results import Cell, Comparison
+from offrl.study.statistics import mean_estimate
+from offrl.study.verdicts import Verdict, number
+
+MEASURED = ("score", "return_mean", "return_max", "train_seconds")
+CAPTION = (
+    "Final checkpoint: mean ± standard deviation over seeds, and a 95% t interval for the mean. "
+    "Bold marks the highest mean."
+)
+_LATEX = {
+    **{character: "\\" + character for character in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
+    **{"±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "},
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One cell, ready to print."""
+
+    summary: str
+    interval: str
+    remark: str
+    is_highest: bool
+    is_contender: bool
+
+
+@dataclass(frozen=True)
+class Row:
+    dataset: str
+    reward: str
+    unit: str
+    entries: list[Entry]
+
+
+def rows(comparison: Comparison, verdicts: list[Verdict]) -> list[Row]:
+    return [
+        Row(
+            each.dataset,
+            each.reward,
+            "score" if comparison.is_normalised(each.dataset) else "raw return",
+            [
+                _entry(comparison.cell(each.dataset, each.reward, method), method, each)
+                for method in comparison.methods
+            ],
+        )
+        for each in verdicts
+    ]
+
+
+def interval_text(interval: tuple[float, float] | None, sign: str = "") -> str:
+    return f"[{number(interval[0], sign)}, {number(interval[1], sign)}]" if interval else ""
+
+
+def _entry(cell: Cell, method: str, verdict: Verdict) -> Entry:
+    values = cell.values
+    remarks = [f"{cell.count(s)} {s}" for s in ("failed", "pending") if cell.count(s)]
+    summary, interval = "trained" if cell.count("done") else "-", ""
+    if values:
+        estimate = mean_estimate(values)
+        summary, interval = number(estimate.value), interval_text(estimate.interval)
+        if len(values) > 1:
+            summary += f" ± {number(float(np.std(values, ddof=1)))}"
+        else:
+            remarks.insert(0, "1 seed")
+    is_highest = verdict.contenders[:1] == (method,)
+    return Entry(summary, interval, ", ".join(remarks), is_highest, method in verdict.contenders)
+
+
+def as_csv(comparison: Comparison) -> str:
+    """A row per run that has ended."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    provenance = ("variant", "preset", "steps", "env", "simulator", "data_hash", "error")
+    writer.writerow(["algorithm", "dataset", "reward", "seed", "status", *MEASURED, *provenance])
+    for run in comparison.runs:
+        record, result = run.record, run.result
+        if run.status != "pending":
+            fields = [record["algorithm"], run.dataset, run.reward, run.seed, run.status]
+            fields += [result.get(key) for key in MEASURED]
+            fields += [run.method, record["preset"], record["settings"]["steps"]]
+            fields += [(record["task"] or {}).get("env"), result.get("simulator")]
+            fields += [record["data"]["hash"], result.get("error")]
+            writer.writerow([_not_a_formula(field) for field in fields])
+    return text.getvalue()
+
+
+def _not_a_formula(field: object) -> object:
+    is_risky = isinstance(field, str) and re.match(r"\s*[=+\-@]|[\t\r]", field)
+    return f"'{field}" if is_risky else field
+
+
+def as_markdown(methods: list[str], table: list[Row]) -> str:
+    def escaped(text: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
+
+    def shown(entry: Entry) -> str:
+        summary = f"**{entry.summary}**" if entry.is_highest else entry.summary
+        return " ".join(
+            filter(None, [summary, entry.interval, entry.remark and f"({entry.remark})"])
+        )
+
+    lines = [["Dataset", "Reward", "Unit", *map(escaped, methods)]]
+    lines.append(["---"] * 3 + ["---:"] * len(methods))
+    lines += [[escaped(r.dataset), r.reward, r.unit, *map(shown, r.entries)] for r in table]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{CAPTION}\n"
+
+
+def as_latex(methods: list[str], table: list[Row]) -> str:
+    def escaped(text: str) -> str:
+        return text.translate(str.maketrans(_LATEX))
+
+    def shown(entry: Entry) -> str:
+        summary = escaped(entry.summary)
+        return rf"\textbf{{{summary}}}" if entry.is_highest else summary
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(cells) + r" \\"
+
+    body = []
+    for row in table:
+        name = row.dataset if row.unit == "score" else f"{row.dataset} ({row.unit})"
+        body.append(line([escaped(name), row.reward, *map(shown, row.entries)]))
+        small = [escaped(f"{each.interval} {each.remark}".strip()) for each in row.entries]
+        body.append(line(["", "", *(rf"{{\scriptsize {text}}}" for text in small)]))
+    lines = [
+        rf"% Needs \usepackage{{booktabs}}. {CAPTION}",
+        rf"\begin{{tabular}}{{ll{'r' * len(methods)}}}",
+        r"\toprule",
+        line(["Dataset", "Reward", *map(escaped, methods)]),
+        r"\midrule",
+        *body,
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,98 @@
+"""What the numbers allow one to say, in plain words."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from offrl.study.results import Comparison
+from offrl.study.statistics import Estimate, clearly_above, mean_estimate
+
+
+@dataclass(frozen=True)
+class Verdict:
+    dataset: str
+    reward: str
+    headline: str
+    detail: str
+    contenders: tuple[str, ...] = ()
+    """The methods that the seeds cannot separate from the best, best first."""
+
+    @property
+    def is_decided(self) -> bool:
+        return len(self.contenders) == 1
+
+
+@dataclass(frozen=True)
+class Change:
+    """One method's result under `reward` minus its result under dense rewards."""
+
+    dataset: str
+    reward: str
+    method: str
+    estimate: Estimate
+
+    @property
+    def reading(self) -> str:
+        if self.estimate.interval is None:
+            return "one seed"
+        low, high = self.estimate.interval
+        if low == high == 0:
+            return "identical"
+        return "better" if low > 0 else "worse" if high < 0 else "too close to call"
+
+
+def number(value: float, sign: str = "") -> str:
+    """One decimal, or more where small units would round to nothing."""
+    return f"{value:{sign}.1f}" if abs(value) >= 1 or value == 0 else f"{value:{sign}.2g}"
+
+
+def verdicts_of(comparison: Comparison) -> list[Verdict]:
+    return [_verdict(comparison, dataset, reward) for dataset, reward in comparison.rows]
+
+
+def _verdict(comparison: Comparison, dataset: str, reward: str) -> Verdict:
+    scored = comparison.scored(dataset, reward)
+    ranked = sorted(scored, key=lambda method: -np.mean(scored[method]))
+    cells = {method: comparison.cell(dataset, reward, method) for method in comparison.methods}
+    gaps = [m for m, cell in cells.items() if cell.count("done") < len(cell.runs)]
+    caveat = f" Some runs of {_listed(gaps)} did not finish and are not counted." if gaps else ""
+    if not ranked:
+        trained = any(cell.count("done") for cell in cells.values())
+        reason = "There is no environment to score in." if trained else "No run has finished."
+        return Verdict(dataset, reward, "No scores", reason)
+
+    def with_means(methods: list[str]) -> str:
+        return _listed([f"{m} ({number(float(np.mean(scored[m])))})" for m in methods])
+
+    best, others = ranked[0], ranked[1:]
+    if not others:
+        detail = f"Only {with_means([best])} has scores.{caveat}"
+        return Verdict(dataset, reward, "Nothing to compare", detail)
+    behind = [m for m in others if clearly_above(scored[best], scored[m], len(ranked))]
+    close = [m for m in others if m not in behind]
+    if not close:
+        detail = f"{with_means([best])} is clearly ahead of {with_means(behind)}.{caveat}"
+        return Verdict(dataset, reward, f"{best} is best", detail, (best,))
+    why = "one seed cannot" if len(scored[best]) < 2 else "these seeds cannot"
+    detail = (
+        f"{with_means([best])} has the highest mean, but {why} separate it from "
+        f"{with_means(close)}."
+    )
+    if behind:
+        detail += f" It is clearly ahead of {with_means(behind)}."
+    return Verdict(dataset, reward, "Too close to call", detail + caveat, (best, *close))
+
+
+def changes_from_dense(comparison: Comparison) -> list[Change]:
+    """Paired by seed, since a seed fixes the initial weights and the evaluation's start states."""
+    changes = []
+    for dataset, reward in comparison.rows:
+        for method in comparison.methods if reward != "dense" else ():
+            before, after = (comparison.cell(dataset, r, method).by_seed for r in ("dense", reward))
+            if differences := [after[seed] - before[seed] for seed in after if seed in before]:
+                changes.append(Change(dataset, reward, method, mean_estimate(differences)))
+    return changes
+
+
+def _listed(items: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(items[:-1]), items[-1]]))

@@ -1,0 +1,1 @@
+"""The one compiled loop, and the run folders that it writes."""

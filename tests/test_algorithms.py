@@ -1,0 +1,193 @@
+"""Each method against values known in closed form, and on a task with a known best policy."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import stats
+from toys import LEVEL, TINY, best_valve, tank_arrays
+
+import offrl
+from offrl.algorithms import algorithm_names, configure
+from offrl.algorithms.base import Spec
+from offrl.algorithms.cql import conservative_gap
+from offrl.algorithms.iql import advantage_weight, expectile_loss
+from offrl.data.buffer import Transitions
+from offrl.data.rewards import RewardScheme
+from offrl.data.scaling import Scaling
+from offrl.nets.actors import SquashedActor
+from offrl.nets.layers import dropout
+from offrl.training.loop import initial_state, updates
+from offrl.training.preparation import prepare
+
+RAW_VALUES = {"reward_scaling": "none", "start_at_mean_value": False, "target_rate": 0.1}
+
+
+def trained_state(name, arrays, **settings):
+    algorithm = configure(name, settings=TINY[name] | settings)
+    data = offrl.Dataset.from_arrays(**arrays)
+    prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
+    *_, (_, state, metrics) = updates(
+        algorithm, initial_state(algorithm, prepared.spec, 0), prepared.buffer, 0
+    )
+    return state, prepared.buffer, metrics
+
+
+def logs(observations, rewards, ending, episodes=200):
+    """The same episode many times over, with random actions that change nothing."""
+    steps = len(rewards)
+    return {
+        "observations": np.tile(observations[:-1], (episodes, 1)),
+        "next_observations": np.tile(observations[1:], (episodes, 1)),
+        "actions": np.random.default_rng(0).uniform(-1, 1, (episodes * steps, 1)),
+        "rewards": np.tile(rewards, episodes),
+        "terminals": np.zeros(episodes * steps),
+        "timeouts": np.zeros(episodes * steps),
+        ending: np.tile(np.arange(steps) == steps - 1, episodes),
+    }
+
+
+def mean_q(state, buffer, row, period):
+    rows = jnp.arange(row, len(buffer.actions), period)
+    return float(state.critic.net(buffer.states[rows], buffer.actions[rows]).mean())
+
+
+VALUE_LEARNERS = [("iql", {}), ("cql", {"penalty_weight": 0.0})]
+
+
+@pytest.mark.parametrize(("name", "settings"), VALUE_LEARNERS)
+def test_a_time_limit_is_not_an_ending(name, settings):
+    arrays = logs(np.ones((4, 1)), np.ones(3), "timeouts")
+    settings = RAW_VALUES | settings | {"steps": 1500, "discount": 0.9}
+    state, buffer, _ = trained_state(name, arrays, **settings)
+    assert mean_q(state, buffer, 2, 3) == pytest.approx(1 / (1 - 0.9), rel=0.03)
+
+
+@pytest.mark.parametrize(("name", "settings"), VALUE_LEARNERS)
+@pytest.mark.parametrize("discount", [0.5, 0.9])
+def test_q_on_a_chain_is_the_discounted_reward(name, settings, discount):
+    arrays = logs(np.eye(4), np.array([0.0, 0.0, 2.0]), "terminals")
+    settings = RAW_VALUES | settings | {"steps": 1000, "discount": discount}
+    state, buffer, _ = trained_state(name, arrays, **settings)
+    learned = [mean_q(state, buffer, row, 3) for row in range(3)]
+    assert learned == pytest.approx([2 * discount**2, 2 * discount, 2], abs=0.05)
+
+
+def test_iql_finds_the_expectile_and_the_weighted_action():
+    """Actions ±1 pay 1 and 0: V is the expectile itself, and π's mean is tanh(β / 2)."""
+    actions = np.tile([1.0, -1.0], 200)
+    arrays = {"observations": np.ones(400), "actions": actions, "rewards": actions > 0}
+    settings = {"steps": 2000, "expectile": 0.8, "inverse_temperature": 1.0, "batch_size": 256}
+    state, buffer, _ = trained_state(
+        "iql", arrays | {"terminals": np.ones(400)}, **RAW_VALUES | settings
+    )
+    assert float(state.value.net(buffer.states[:1])[0, 0]) == pytest.approx(0.8, abs=0.03)
+    assert float(state.actor(buffer.states[:1])[0, 0]) == pytest.approx(math.tanh(0.5), abs=0.03)
+
+
+def test_iql_losses():
+    np.testing.assert_allclose(expectile_loss(jnp.array([2.0, -1.0]), 0.7), [2.8, 0.3], rtol=1e-6)
+    weights = advantage_weight(jnp.array([0.0, 1.0, 1e4]), 3.0)
+    np.testing.assert_allclose(weights, [1, math.exp(3), 100], rtol=1e-5)
+
+
+def test_cql_gap_estimates_the_log_integral_of_exp_q():
+    actions = jnp.linspace(-1, 1, 3001)[:, None]
+    q = jnp.stack([2 * actions, 0 * actions])
+    gaps = conservative_gap(q, jnp.full_like(actions, math.log(0.5)), jnp.full((2, 1), 0.25))
+    expected = np.log([math.sinh(2), 2]) + math.log(3001) - 0.25
+    np.testing.assert_allclose(gaps[:, 0], expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("target_gap", "direction"), [(-5.0, 1), (20.0, -1)])
+def test_the_lagrange_multiplier_grows_only_while_the_gap_is_too_wide(target_gap, direction):
+    cql = configure("cql", settings=TINY["cql"] | {"lagrange": True, "target_gap": target_gap})
+    column = jnp.zeros((4, 1))
+    batch = Transitions(column, column, column[:, 0], column[:, 0], column)
+    _, metrics = jax.jit(cql.update)(initial_state(cql, Spec(1, 1), 0), batch, jax.random.key(0))
+    assert math.log(metrics["multiplier"]) == pytest.approx(1 + direction * cql.critic_rate, 1e-5)
+
+
+def test_squashed_density_is_the_change_of_variables():
+    actor, observations = SquashedActor(2, (8,), 3, key=jax.random.key(0)), jnp.ones((1, 2))
+    actions, density = actor.sample(observations, jax.random.normal(jax.random.key(1), (5, 1, 3)))
+    mean, log_deviation = np.array(actor.gaussian(observations), np.float64)
+    actions = np.array(actions, np.float64)
+    normal = stats.norm.logpdf(np.arctanh(actions), mean, np.exp(log_deviation))
+    np.testing.assert_allclose(density, (normal - np.log1p(-(actions**2))).sum(-1), atol=1e-3)
+
+
+def test_dropout_masks_are_unbiased_and_unrelated():
+    first, second = (
+        np.array(dropout(jnp.ones((500, 128)), 0.1, key=jax.random.key(k))) for k in (1, 2)
+    )
+    assert (first == 0).mean() == pytest.approx(0.1, abs=0.005)
+    assert first.mean() == pytest.approx(1, abs=0.005)
+    for other in (second, np.roll(first, 1, 0), np.roll(first, 1, 1)):
+        assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02
+
+
+def test_cloning_gives_the_mean_action_and_dt_the_one_that_earns_the_target():
+    actions = np.tile([20.0, 20.0, 20.0, 80.0], 50)
+    data = offrl.Dataset.from_arrays(
+        observations=np.ones(200), actions=actions, rewards=actions / 10, terminals=np.ones(200)
+    )
+    bc, filtered, dt = (
+        offrl.train(name, data, steps=1000, settings=TINY[name])
+        for name in ("bc", "filtered-bc", "dt")
+    )
+    assert bc.start().act([1.0]) == pytest.approx(35, abs=1)
+    assert filtered.start().act([1.0]) == pytest.approx(80, abs=2.5)
+    assert dt.start().act([1.0]) == pytest.approx(80, abs=2)
+    assert dt.start(target_return=2).act([1.0]) == pytest.approx(20, abs=2)
+
+
+def test_cloning_answers_in_the_controllers_units():
+    data = offrl.Dataset.from_arrays(**tank_arrays(good_share=1.0, noise=2.0))
+    policy = offrl.train("bc", data, steps=1500)
+    for level in LEVEL + np.array([-90, -30, 0, 25, 90]):
+        # The second column was constant, so no value of it can matter.
+        assert policy.start().act([level, -1e9]) == pytest.approx(best_valve(level), abs=3)
+    assert 0 <= policy.start().act([1e9, 7])[0] <= 100
+
+
+@pytest.mark.parametrize("name", [name for name in algorithm_names() if name != "bc"])
+def test_learns_to_beat_the_logs_and_survives_saving(name, tmp_path):
+    data = offrl.Dataset.from_arrays(**tank_arrays())
+    policy = offrl.train(name, data, steps=3000, settings=TINY[name], out=tmp_path)
+    outcome = offrl.evaluate(policy, "Tank-v0")
+    assert data.returns.mean() < -1000
+    assert outcome.return_mean > -250
+    assert offrl.evaluate(offrl.load_policy(tmp_path), "Tank-v0").returns == outcome.returns
+
+
+@pytest.mark.parametrize("name", algorithm_names())
+def test_the_paper_preset_updates(name):
+    algorithm = configure(name, "paper")
+    data = offrl.Dataset.from_arrays(**tank_arrays())
+    prepared, key = prepare(algorithm, data, Scaling.fit(data), RewardScheme()), jax.random.key(0)
+    state = jax.eval_shape(lambda: algorithm.init(key, prepared.spec))
+    batch = jax.eval_shape(lambda: algorithm.sample(prepared.buffer, key))
+    updated, metrics = jax.eval_shape(algorithm.update, state, batch, key)
+    assert jax.tree.leaves(updated) == jax.tree.leaves(state)
+    assert all(metric.shape == () for metric in metrics.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("iql", {"expectil": 0.9}, "Unknown iql setting 'expectil'. Did you mean 'expectile'"),
+        ("bc", {"expectile": 0.9}, "Unknown bc setting 'expectile'"),
+        ("iql", {"expectile": 1.5}, "expectile = 1.5: Input should be less than 1"),
+        ("iql", {"actor_rate": "nan"}, "actor_rate"),
+        ("iql", {"steps": True}, "should be a number"),
+        ("cql", {"target_gap": 5}, "no effect without lagrange"),
+        ("dt", {"heads": 7}, "multiple of heads"),
+        ("IQL", {}, "Did you mean 'iql'"),
+    ],
+)
+def test_bad_settings_are_refused_with_the_nearest_name(name, settings, message):
+    with pytest.raises(offrl.OffrlError, match=message):
+        configure(name, settings=settings)

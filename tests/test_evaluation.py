@@ -1,0 +1,82 @@
+import gymnasium as gym
+import numpy as np
+import pytest
+from toys import TINY, tank_arrays, walk, write_hdf5
+
+import offrl
+from offrl import policy as policy_module
+from offrl.evaluation.rollout import episode_seeds
+
+
+def train(name, data, **options):
+    return offrl.train(name, data, steps=25, settings=TINY[name], **options)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return train("dt", offrl.Dataset.from_arrays(**tank_arrays()), reward="sparse")
+
+
+def test_batched_episodes_equal_those_played_one_by_one(policy, monkeypatch):
+    calls, act = [], policy_module._act
+    monkeypatch.setattr(policy_module, "_act", lambda *given: calls.append(1) or act(*given))
+    outcome = offrl.evaluate(policy, "Tank-v0", episodes=4, seed=5)
+    assert len(calls) == 20
+    for seed, expected in zip(episode_seeds(5, 4), outcome.returns, strict=True):
+        env, episode, rewards = gym.make("Tank-v0"), policy.start(), [0.0]
+        observation, _ = env.reset(seed=seed)
+        for _ in range(20):
+            observation, reward, *_ = env.step(episode.act(observation, rewards[-1]))
+            rewards.append(reward)
+        assert sum(rewards) == pytest.approx(expected, rel=1e-3)
+    assert (outcome.score, outcome.return_max) == (None, max(outcome.returns))
+
+
+def test_a_seed_repeats_exactly_and_an_environment_that_ignores_it_is_flagged(policy):
+    first, again, other = (offrl.evaluate(policy, "Tank-v0", seed=seed) for seed in (1, 1, 2))
+    assert first.returns == again.returns != other.returns
+    assert not first.task.notes
+    assert "ignores its seed" in offrl.evaluate(policy, "UnseededTank-v0").task.notes[0]
+
+
+@pytest.mark.parametrize("env", [None, "Ant-v5"])
+def test_ants_111_columns_evaluate_on_todays_gymnasium(tmp_path, env):
+    random = np.random.default_rng(0)
+    arrays = walk([50], "o") | {
+        "observations": np.pad(random.normal(size=(50, 27)), ((0, 0), (0, 84))),
+        "actions": random.uniform(-1, 1, (50, 8)),
+    }
+    data = offrl.load_dataset(write_hdf5(tmp_path / "ant_medium-v2.hdf5", arrays))
+    policy = train("bc", data, eval_episodes=1)
+    outcome = offrl.evaluate(policy, env, episodes=1)
+    assert outcome.score == pytest.approx(100 * (outcome.return_mean + 325.6) / (3879.7 + 325.6))
+    wide = arrays["observations"][0]
+    np.testing.assert_array_equal(policy.start().act(wide), policy.start().act(wide[:27]))
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [
+        ("Pendulum-v1", r"observations have shape \(3,\), the data's \(2,\)"),
+        ("MountainCar-v0", "its actions are Discrete"),
+        ("MountainCarContinuous-v0", "actions from 0 to 100 are logged, and it takes -1 to 1"),
+        ("pendulum-v1", "Did you mean 'Pendulum-v1'"),
+    ],
+)
+def test_an_environment_that_does_not_fit_is_refused_before_training(
+    tank_file, tmp_path, env, message
+):
+    with pytest.raises(offrl.OffrlError, match=message):
+        train("bc", tank_file, env=env, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_bad_input_to_a_policy_is_refused_and_leaves_the_episode_intact(policy):
+    episode = policy.start()
+    with pytest.raises(offrl.OffrlError, match=r"shape \(3,\)"):
+        episode.act([1, 2, 3])
+    with pytest.raises(offrl.OffrlError, match="not finite at column 0"):
+        episode.act([np.nan, 7])
+    assert episode.act([5000, 7]) == policy.start().act([5000, 7])
+    with pytest.raises(offrl.OffrlError, match="names no environment"):
+        offrl.evaluate(policy)

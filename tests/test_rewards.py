@@ -1,0 +1,73 @@
+"""The reward schemes, in training and in acting."""
+
+import numpy as np
+import pytest
+from toys import TINY, walk
+
+import offrl
+from offrl.algorithms import configure
+from offrl.data.buffer import returns_to_go
+from offrl.data.rewards import SCHEMES, RewardScheme
+
+# Returns 7, 0, 1, 2, 3: the 75th percentile is 3.
+REWARDS = np.array([2, 0, 5, 0, 0, 0, 4, 0, -3, 0, 1, 1, 1, 1, 1], float)
+
+
+def with_rewards(rewards, endings="otooo"):
+    return offrl.Dataset.from_arrays(**walk([3] * len(endings), endings) | {"rewards": rewards})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("dense", REWARDS),
+        ("sparse", [0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0]),
+        ("sparse-final", [0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
+        ("delayed", [0, 0, 7, 0, 0, 0, 0, 0, 1, 0, 0, 2, 0, 0, 3]),
+    ],
+)
+def test_schemes_pay_as_defined(name, expected):
+    data = with_rewards(REWARDS)
+    np.testing.assert_array_equal(RewardScheme.fit(name, data).relabel(data), expected)
+
+
+def test_return_to_go_includes_the_current_reward():
+    data = with_rewards(REWARDS)
+    assert returns_to_go(data, data.rewards)[:3].tolist() == [7, 5, 5]
+
+
+@pytest.mark.parametrize("name", SCHEMES)
+def test_acting_counts_down_the_return_as_training_does(name):
+    data = with_rewards(REWARDS)
+    policy = offrl.train("dt", data, reward=name, steps=1, settings=TINY["dt"])
+    expected = returns_to_go(data, policy.about.reward.relabel(data))
+    assert policy.about.target_return == expected[data.offsets[:-1]].max()
+    for start in data.offsets[:-1]:
+        episode = policy.start(target_return=expected[start])
+        for row in range(start, start + 3):
+            episode.act(data.observations[row], data.rewards[row - 1] if row > start else None)
+            assert episode.return_to_go == expected[row]
+
+
+def test_a_tie_at_the_top_still_leaves_something_to_reward():
+    data = with_rewards(np.array([0.1] * 12 + [0.0] * 3))
+    rewards = RewardScheme.fit("sparse-final", data).relabel(data)
+    assert data.per_episode(rewards).tolist() == [1, 1, 1, 1, 0]
+    with pytest.raises(offrl.OffrlError, match="different returns"):
+        RewardScheme.fit("sparse", with_rewards(np.full(15, 0.1)))
+
+
+def test_an_unfinished_episode_is_not_ranked():
+    data = with_rewards(-np.repeat([5.0, 4, 3, 2, 1], 3), "oooo-")
+    kept = configure("filtered-bc").eligible_rows(data, data.rewards)
+    assert np.flatnonzero(kept).tolist() == [9, 10, 11]
+    assert RewardScheme.fit("sparse", data).threshold == -8.25
+
+
+@pytest.mark.parametrize("fraction", [0.1, 0.8])
+def test_filtered_bc_keeps_all_successes_and_no_failures(fraction):
+    data = with_rewards(REWARDS)
+    successes = np.zeros(15)
+    successes[[2, 8]] = 1
+    kept = configure("filtered-bc", settings={"fraction": fraction}).eligible_rows(data, successes)
+    assert kept[::3].tolist() == [True, False, True, False, False]

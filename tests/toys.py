@@ -1,0 +1,100 @@
+"""A small task with a known best policy, in awkward units, and helpers that tests share."""
+
+import subprocess
+import sys
+from functools import cache
+
+import gymnasium as gym
+import h5py
+import numpy as np
+
+LEVEL, STEPS = 5000.0, 20
+TINY = {
+    "bc": {"hidden": (32, 32)},
+    "filtered-bc": {"hidden": (32, 32)},
+    "dt": {"width": 16, "blocks": 1, "context": 3, "batch_size": 32, "action_tokens": True},
+    "cql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},
+    "iql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},
+}
+
+
+class Tank(gym.Env):
+    """Hold a level at 5000 with a valve from 0 to 100, where 50 is balance."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float64)
+    action_space = gym.spaces.Box(0, 100, (1,), np.float32)
+
+    def __init__(self, seeded=True):
+        self.seeded = seeded
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        random = self.np_random if self.seeded else np.random.default_rng()
+        self.level = LEVEL + random.uniform(-100, 100)
+        return np.array([self.level, 7.0]), {}
+
+    def step(self, action):
+        self.level += float(action[0]) - 50
+        return np.array([self.level, 7.0]), -abs(self.level - LEVEL), False, False, {}
+
+
+gym.register("Tank-v0", Tank, max_episode_steps=STEPS)
+gym.register("UnseededTank-v0", Tank, max_episode_steps=STEPS, kwargs={"seeded": False})
+
+
+def best_valve(level):
+    return np.clip(50 + LEVEL - level, 0, 100)
+
+
+@cache
+def tank_arrays(episodes=150, good_share=0.3, noise=8.0):
+    """Logs in which some episodes follow the best policy noisily, and the rest drift upwards."""
+    env, random, rows = gym.make("Tank-v0"), np.random.default_rng(0), []
+    for episode in range(episodes):
+        observation, _ = env.reset(seed=episode)
+        is_good = random.random() < good_share
+        for _ in range(STEPS):
+            aim = best_valve(observation[0] - (0 if is_good else 80))
+            action = np.clip(aim + random.normal(0, noise, 1), 0, 100).astype(np.float32)
+            following, reward, terminal, timeout, _ = env.step(action)
+            rows.append((observation, action, reward, terminal, timeout, following))
+            observation = following
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
+    return dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def walk(lengths, endings, *, with_next=False):
+    """Slowly moving episodes far from each other. Endings: t terminal, o timeout, - no flag."""
+    random, steps = np.random.default_rng(0), sum(lengths)
+    paths = [
+        10.0 * i + np.cumsum(random.uniform(0.005, 0.01, (n + 1, 2)), axis=0)
+        for i, n in enumerate(lengths)
+    ]
+    arrays = {
+        "observations": np.concatenate([path[:-1] for path in paths]),
+        "actions": random.uniform(-1, 1, (steps, 1)),
+        "rewards": random.uniform(0, 1, steps),
+        "terminals": np.zeros(steps, bool),
+        "timeouts": np.zeros(steps, bool),
+    }
+    last_rows = np.cumsum(lengths) - 1
+    arrays["terminals"][last_rows] = [ending == "t" for ending in endings]
+    arrays["timeouts"][last_rows] = [ending == "o" for ending in endings]
+    if with_next:
+        arrays["next_observations"] = np.concatenate([path[1:] for path in paths])
+    return arrays
+
+
+def write_hdf5(path, arrays):
+    with h5py.File(path, "w") as file:
+        for key, array in arrays.items():
+            file[key] = array
+    return path
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "offrl", *map(str, arguments)]
+
+
+def run_command(*arguments, cwd=None):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=cwd)
