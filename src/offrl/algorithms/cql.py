@@ -56,16 +56,16 @@ class CQL(ValueLearner):
     """Conservative Q-Learning: push down the value of actions that the data does not show."""
 
     fast: ClassVar[Mapping[str, Any]] = {
-        "steps": 25_000,
-        "batch_size": 128,
+        "steps": 14_000,
         "actor_hidden": (128, 128),
         "critic_hidden": (64, 64),
-        "discount": 0.995,
-        "penalty_weight": 50.0,
-        "actor_rate": 2e-3,
-        "critic_rate": 2e-3,
+        "actor_rate": 4e-3,
+        "critic_rate": 5e-3,
         "schedule": "cosine",
+        "penalty_weight": 30.0,
         "action_samples": 2,
+        "discount": 0.995,
+        "layer_norm": True,
         "target_rate": 0.02,
         "reward_scaling": "deviation",
         "start_at_mean_value": True,
@@ -85,6 +85,8 @@ class CQL(ValueLearner):
     """How strongly unseen actions are pushed down."""
     action_samples: Count = 10
     """Actions drawn from each of the penalty's three sources."""
+    target_entropy: float = -1.0
+    """The entropy that the actor is held at, per action dimension."""
     lagrange: bool = False
     """Tune the penalty's weight so that the gap stays at `target_gap`."""
     target_gap: float = DEFAULT_TARGET_GAP
@@ -108,7 +110,13 @@ class CQL(ValueLearner):
         actor_key, critic_key = jax.random.split(key)
         observation, action, start = spec.observation_size, spec.action_size, self.start_value(spec)
         actor = SquashedActor(observation, self.actor_hidden, action, key=actor_key)
-        critic = TwinCritic(observation + action, self.critic_hidden, start, key=critic_key)
+        critic = TwinCritic(
+            observation + action,
+            self.critic_hidden,
+            start,
+            key=critic_key,
+            normalised=self.layer_norm,
+        )
         return State(
             policy=Learner.start(actor, self.actor_optimiser),
             critic=Learner.start(critic, self.critic_optimiser),
@@ -135,7 +143,8 @@ class CQL(ValueLearner):
         )
         entropy = -here_density[0].mean()
         log_temperature, _, _ = state.log_temperature.descend(
-            lambda log: (log * (entropy + action_size), None), self.actor_optimiser
+            lambda log: (log * (entropy - self.target_entropy * action_size), None),
+            self.actor_optimiser,
         )
 
         there, there_density = state.actor.sample(batch.next_observations, next_noise)

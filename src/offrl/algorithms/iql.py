@@ -17,7 +17,7 @@ from jaxtyping import Array, PRNGKeyArray
 from pydantic import Field
 
 from offrl.algorithms.base import Metrics, NonNegative, Positive, Sizes, Spec
-from offrl.algorithms.learner import Learner, adam
+from offrl.algorithms.learner import Learner, Schedule, adam
 from offrl.algorithms.value import ValueLearner, critic_error
 from offrl.data.buffer import Transitions
 from offrl.nets.actors import GaussianActor
@@ -50,12 +50,13 @@ class IQL(ValueLearner):
     """Implicit Q-Learning: clone logged actions, weighted by their advantage."""
 
     fast: ClassVar[Mapping[str, Any]] = {
-        "steps": 25_000,
-        "actor_hidden": (128, 128),
+        "steps": 30_000,
+        "actor_hidden": (160, 160),
         "critic_hidden": (64, 64),
-        "expectile": 0.6,
         "actor_rate": 2e-3,
-        "critic_rate": 1e-3,
+        "critic_rate": 3e-3,
+        "critic_schedule": "cosine",
+        "layer_norm": True,
         "target_rate": 0.02,
         "reward_scaling": "deviation",
         "start_at_mean_value": True,
@@ -69,6 +70,8 @@ class IQL(ValueLearner):
     """The actor's learning rate, which falls to 0 along a cosine."""
     critic_rate: Positive = 3e-4
     """The learning rate of Q and V."""
+    critic_schedule: Schedule = "constant"
+    """That rate's course: constant, or cosine to 0."""
     expectile: Annotated[Positive, Field(lt=1)] = 0.7
     """0.5 values the logged behaviour; towards 1, its best actions."""
     inverse_temperature: NonNegative = 3.0
@@ -80,14 +83,22 @@ class IQL(ValueLearner):
 
     @property
     def critic_optimiser(self) -> optax.GradientTransformation:
-        return adam(self.critic_rate, "constant", self.steps)
+        return adam(self.critic_rate, self.critic_schedule, self.steps)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         actor_key, value_key, critic_key = jax.random.split(key, 3)
         observation, action, start = spec.observation_size, spec.action_size, self.start_value(spec)
         actor = GaussianActor(observation, self.actor_hidden, action, key=actor_key)
-        value = value_net(observation, self.critic_hidden, start, key=value_key)
-        critic = TwinCritic(observation + action, self.critic_hidden, start, key=critic_key)
+        value = value_net(
+            observation, self.critic_hidden, start, key=value_key, normalised=self.layer_norm
+        )
+        critic = TwinCritic(
+            observation + action,
+            self.critic_hidden,
+            start,
+            key=critic_key,
+            normalised=self.layer_norm,
+        )
         return State(
             policy=Learner.start(actor, self.actor_optimiser),
             value=Learner.start(value, self.critic_optimiser),

@@ -26,6 +26,8 @@ class ValueLearner(Algorithm):
     """How far the target critics move towards the critics per update."""
     reward_scaling: Literal["none", "deviation", "range"] = "none"
     """Divide rewards by their deviation, or so that returns span 1000. 0/1 schemes stay raw."""
+    layer_norm: bool = False
+    """Standardise the hidden layers of the value networks."""
     start_at_mean_value: bool = False
     """Start the critics at the data's mean value, not at 0."""
 

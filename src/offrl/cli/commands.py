@@ -15,6 +15,7 @@ app = App(
     name="offrl",
     help="Offline reinforcement learning: compare methods on logged episodes.",
     default_parameter=Parameter(negative=()),
+    help_format="plaintext",  # a Markdown parser would take a third of the start-up time
     suppress_keyboard_interrupt=False,
 )
 

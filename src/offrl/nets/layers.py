@@ -10,6 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 
+def standardised(x: Array, axis: int = -1) -> Array:
+    centred = x - x.mean(axis, keepdims=True)
+    return centred * jax.lax.rsqrt(jnp.square(centred).mean(axis, keepdims=True) + 1e-5)
+
+
 class Linear(eqx.Module):
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]
@@ -29,16 +34,28 @@ class MLP(eqx.Module):
     """Linear maps of the given sizes, inputs first, with ReLU between them."""
 
     layers: list[Linear]
+    normalised: bool = eqx.field(static=True)
+    """Standardise each hidden layer before its ReLU."""
 
-    def __init__(self, sizes: Sequence[int], *, key: PRNGKeyArray) -> None:
+    def __init__(
+        self, sizes: Sequence[int], *, key: PRNGKeyArray, normalised: bool = False
+    ) -> None:
+        self.normalised = normalised
         keys = jax.random.split(key, len(sizes) - 1)
         self.layers = [Linear(*pair, key=k) for pair, k in zip(pairwise(sizes), keys, strict=True)]
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         for layer in self.layers[:-1]:
-            rows = jax.nn.relu(layer(rows))
+            rows = jax.nn.relu(standardised(layer(rows)) if self.normalised else layer(rows))
         return self.layers[-1](rows).reshape(*x.shape[:-1], -1)
+
+    def on_columns(self, x: Float[Array, "inputs batch"]) -> Float[Array, "outputs batch"]:
+        """The same map with the batch last, which a CPU differentiates faster if it is long."""
+        for layer in self.layers[:-1]:
+            x = layer.weight.T @ x + layer.bias[:, None]
+            x = jax.nn.relu(standardised(x, axis=0) if self.normalised else x)
+        return self.layers[-1].weight.T @ x + self.layers[-1].bias[:, None]
 
 
 class LayerNorm(eqx.Module):
@@ -49,9 +66,7 @@ class LayerNorm(eqx.Module):
         self.scale, self.shift = jnp.ones(width), jnp.zeros(width)
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch width"]:
-        rows = x.reshape(-1, x.shape[-1])
-        centred = rows - rows.mean(-1, keepdims=True)
-        standard = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+        standard = standardised(x.reshape(-1, x.shape[-1]))
         return (standard * self.scale[None] + self.shift[None]).reshape(x.shape)
 
 
