@@ -156,7 +156,9 @@ def test_cloning_answers_in_the_controllers_units():
 @pytest.mark.parametrize("name", [name for name in algorithm_names() if name != "bc"])
 def test_learns_to_beat_the_logs_and_survives_saving(name, tmp_path):
     data = offrl.Dataset.from_arrays(**tank_arrays())
-    policy = offrl.train(name, data, steps=3000, settings=TINY[name], out=tmp_path)
+    # CQL's default penalty keeps it where the poor logs settle, as they are all that it sees there.
+    settings = TINY[name] | ({"penalty_weight": 2.0} if name == "cql" else {})
+    policy = offrl.train(name, data, steps=3000, settings=settings, out=tmp_path)
     outcome = offrl.evaluate(policy, "Tank-v0")
     assert data.returns.mean() < -1000
     assert outcome.return_mean > -250

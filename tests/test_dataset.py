@@ -170,3 +170,33 @@ def test_flags_and_rewards_may_be_columns_of_any_type():
     columns = {k: arrays[k].astype(float)[:, None] for k in ("rewards", "terminals", "timeouts")}
     same = Dataset.from_arrays(**arrays | columns)
     assert same.content_hash == Dataset.from_arrays(**arrays).content_hash
+
+
+def test_a_fragment_flagged_as_truncated_is_cut_short():
+    arrays = walk([50, 50, 4, 50, 7], "ootoo")
+    data = Dataset.from_arrays(**arrays)
+    assert data.whole.tolist() == [True, True, True, True, False]
+    assert "before the time limit: episode 4" in warnings_of(arrays)
+
+
+def test_survivors_whose_time_limit_has_no_flag_are_whole():
+    arrays = walk([30, 99, 31, 99, 32], "t-t-t", with_next=True)
+    del arrays["timeouts"]
+    assert Dataset.from_arrays(**arrays).truncated.tolist() == [False, True, False, True, False]
+
+
+def test_a_next_observation_from_after_the_reset_is_not_used():
+    arrays = walk([30, 30, 30], "ooo")
+    data = Dataset.from_arrays(**arrays, next_observations=np.roll(arrays["observations"], -1, 0))
+    assert np.flatnonzero(~has_target(data, data.rewards)).tolist() == [29, 59, 89]
+
+
+def test_rare_but_recurring_values_keep_their_range():
+    arrays = walk([1000] * 10, "o" * 10)
+    settling = np.tile(0.3 ** np.arange(1000.0), 10)
+    arrays |= {"actions": settling, "observations": settling, "rewards": 1e-7 * arrays["rewards"]}
+    arrays["rewards"][999] = 1
+    data = Dataset.from_arrays(**arrays)
+    require_sane_values(data)
+    assert Scaling.fit(data).action_high == 1
+    assert Scaling.fit(data).deviation == pytest.approx(settling.std())

@@ -119,17 +119,33 @@ def test_minari_metadata_never_chooses_what_is_imported(write_minari, tmp_path, 
     (tmp_path / "planted.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
 
-    def task(**spec):
+    def problem(env=None, **spec):
         edit_metadata(folder, env_spec=json.dumps(spec))
-        return Problem.of(load_dataset(folder), None).task
+        return Problem.of(load_dataset(folder), env)
 
-    assert task(id="planted:Pendulum-v1") is None
-    assert task(id="Other-v0", entry_point="planted:Env") is None
-    with pytest.raises(OffrlError, match="Only numbers and plain words"):
-        task(id="Hopper-v5", kwargs={"xml_file": "/some/where.xml"})
+    def why_unscored(**spec):
+        unscored = problem(**spec)
+        assert unscored.task is None
+        return unscored.summary["warnings"][-1]
+
     wrappers = [{"name": "W", "entry_point": "planted:W", "kwargs": {}}]
-    made = task(id="Pendulum-v1", entry_point="planted:Env", additional_wrappers=wrappers)
-    assert "wrappers that are not applied: W" in made.notes[0]
+    assert "Unknown environment" in why_unscored(id="planted:Pendulum-v1")
+    assert "Unknown environment" in why_unscored(id="Other-v0", entry_point="planted:Env")
+    assert "plain words" in why_unscored(id="Hopper-v5", kwargs={"xml_file": "/some/where.xml"})
+    assert "inside W" in why_unscored(id="Pendulum-v1", additional_wrappers=wrappers)
+    assert problem(id="Pendulum-v1", entry_point="planted:Env").task.env == "Pendulum-v1"
+
+
+def test_damage_anywhere_in_a_minari_file_is_never_a_traceback(write_minari):
+    path = write_minari()[0] / "data" / "main_data.hdf5"
+    whole, refused = path.read_bytes(), 0
+    for start in range(0, len(whole), 2048):
+        path.write_bytes(whole[:start] + bytes(256) + whole[start + 256 :])
+        try:
+            load_dataset(path)
+        except OffrlError:
+            refused += 1
+    assert refused > 5
 
 
 def test_minari_references_and_environments_belong_to_the_dataset(write_minari):
@@ -162,10 +178,13 @@ def test_a_d4rl_name_gives_the_environment(tmp_path, name, env):
 def test_cut_foreign_and_incomplete_files_are_refused_by_name(tmp_path):
     arrays = walk([50], "o")
     path = write_hdf5(tmp_path / "log.hdf5", arrays)
-    for content in (path.read_bytes()[:2000], b"a,b\n1,2\n", b""):
+    for content, problem in [(path.read_bytes()[:2000], "readable HDF5"), (b"a,b\n1,2", "format")]:
         path.write_bytes(content)
-        with pytest.raises(OffrlError, match=r"log\.hdf5: not a readable HDF5 file"):
+        with pytest.raises(OffrlError, match=rf"log\.hdf5: not a {problem}"):
             load_dataset(path)
+    arrays["Time_outs"] = arrays.pop("timeouts")
+    with pytest.raises(OffrlError, match="'Time_outs' where D4RL's layout has 'timeouts'"):
+        load_dataset(write_hdf5(path, arrays))
     arrays["reward"] = arrays.pop("rewards")
     with pytest.raises(
         OffrlError, match=r"log\.hdf5: the key 'rewards' is missing; found .*reward"

@@ -146,7 +146,7 @@ def test_a_run_records_where_its_result_came_from(tank_file, tmp_path):
     record, result = RunFolder(tmp_path).record(), RunFolder(tmp_path).result()
     assert record["format"] == 1
     assert record["data"]["hash"] == offrl.load_dataset(tank_file).content_hash
-    assert record["data"]["unfinished_rule"]
+    assert record["data"]["cut_short_rule"]
     assert record["settings"]["hidden"] == [32, 32]
     assert result["simulator"] == f"gymnasium {record['versions']['gymnasium']}"
     # The headline is the saved, final policy's.

@@ -64,6 +64,10 @@ def test_a_study_survives_failures_skips_what_is_done_and_reports(study_file, tm
     assert [row["return_mean"] for row in results(out)] == [row["return_mean"] for row in rows]
 
     page = (out / "report.html").read_bytes()
+    study_file.write_text(STUDY.replace("[0.001, 1e38]", "0.001"))
+    assert "0 to do" in run_command(*arguments).stderr
+    assert [row["status"] for row in results(out)] == ["done"] * 4
+
     (out / "report.html").unlink()
     shutil.rmtree(tmp_path / "logs")
     offrl.write_report(out)
@@ -99,6 +103,13 @@ def test_a_bad_study_is_refused_before_anything_is_written(study_file, tmp_path,
     with pytest.raises(offrl.OffrlError, match=message):
         offrl.run_study(study_file, tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_users_own_results_are_not_replaced(study_file, tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    with pytest.raises(offrl.OffrlError, match="not written by offrl"):
+        offrl.run_study(study_file, tmp_path)
+    assert (tmp_path / "results.csv").read_text() == "mine"
 
 
 def fragile(job, report):

@@ -21,7 +21,7 @@ from offrl.data.inspection import require_sane_values, summarise
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.envs.making import checked
-from offrl.envs.task import Layout, Task, choose_task, import_named_module, is_registered
+from offrl.envs.task import Layout, Task, choose_task, import_named_module, own_task
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import episode_seeds, roll_out
 from offrl.policy import Description, Policy, load_policy
@@ -45,7 +45,7 @@ class Problem:
     scaling: Scaling
     layout: Layout
     task: Task | None
-    unfinished_rule: str
+    cut_short_rule: str
 
     @classmethod
     def of(
@@ -66,15 +66,14 @@ class Problem:
             horizon=int(data.lengths.max()),
             origin=data.origin,
         )
-        name = import_named_module(env) if env else data.origin.env
         task = None
-        if name and (env or is_registered(name)):
-            task = checked(choose_task(name, layout, references), layout)
-        elif name:
-            summary["warnings"].append(
-                f"Its environment, {name}, is not installed, so there will be no scores. "
-                "If a package provides it, pass --env package:Id."
-            )
+        if env:
+            task = checked(choose_task(import_named_module(env), layout, references), layout)
+        elif data.origin.env:
+            try:
+                task = checked(own_task(layout, references), layout)
+            except OffrlError as error:  # training needs no environment, and none was asked for
+                summary["warnings"].append(f"There will be no scores. {error}")
         elif references:
             raise OffrlError("Reference returns need an environment to score in. Give one.")
         rule = "returns used as logged" if data.whole.all() else "kept, but not ranked by return"
@@ -108,7 +107,7 @@ class Run:
             "reward": asdict(self.reward),
             "seed": self.seed,
             "eval_episodes": self.eval_episodes,
-            "data": problem.summary | {"unfinished_rule": problem.unfinished_rule},
+            "data": problem.summary | {"cut_short_rule": problem.cut_short_rule},
             "task": asdict(problem.task) if problem.task else None,
             "versions": {"python": platform.python_version()}
             | {name: version(name) for name in PACKAGES},
@@ -151,6 +150,8 @@ class Run:
                     on_step=on_step,
                 )
             except DivergedError as error:
+                # Resuming would only diverge again, so the folder is free for other settings.
+                folder.checkpoint_file.unlink(missing_ok=True)
                 folder.fail(str(error))
                 raise
             policy = Policy(self.algorithm, actor, scaling, about)
@@ -188,13 +189,15 @@ def train(
     given or named by the data, the folder also gets a learning curve and a final score.
     """
     chosen = dict(settings or {})
-    if steps is not None and chosen.setdefault("steps", steps) != steps:
+    if steps is not None and str(chosen.setdefault("steps", steps)) != str(steps):
         raise OffrlError(f"steps is given twice: {steps} and {chosen['steps']}.")
     method = configure(algorithm, preset, chosen)
     seed = require_count("seed", seed, least=0)
     eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
-    if not isinstance(data, Dataset):
+    if isinstance(data, str | PathLike):
         data = load_dataset(data)
+    elif not isinstance(data, Dataset):
+        raise OffrlError("data must be a path, a name or a Dataset; see Dataset.from_arrays.")
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
     problem.log_warnings()

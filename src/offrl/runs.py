@@ -118,6 +118,10 @@ class RunFolder:
         return self.checkpoint_file.exists() or self.policy_file.exists()
 
 
+def runs_under(folder: Path) -> list[RunFolder]:
+    return [RunFolder(path.parent) for path in sorted(folder.rglob("run.json"))]
+
+
 def identity(record: Record) -> Record:
     """All that decides a run's result. Names, paths and versions do not."""
     task = record["task"] or {}

@@ -14,6 +14,8 @@ class Boundaries(NamedTuple):
     offsets: np.ndarray
     terminals: np.ndarray
     timeouts: np.ndarray
+    false_next: np.ndarray
+    """Rows whose stored next observation is really the start of another episode."""
     notes: tuple[str, ...]
 
 
@@ -27,53 +29,61 @@ def find(
     next_observations: np.ndarray | None,
     terminals: np.ndarray,
     timeouts: np.ndarray | None,
+    known_ends: np.ndarray,
 ) -> Boundaries:
-    """Split on the flags, correcting only what the observations show to be wrong."""
+    """Split on the flags and known ends, correcting only what the observations show is wrong."""
     notes = []
     seen = flatten(observations)
     declares_timeouts = timeouts is not None
     timeouts = np.zeros_like(terminals) if timeouts is None else timeouts
     if timeouts.any() and terminals[timeouts].all():
         terminals = terminals & ~timeouts  # the column means "done", for either reason
-    ends = terminals | timeouts
+    ends = terminals | timeouts | known_ends
 
-    if next_observations is None:
-        goes_on = _moves_smoothly(seen, ends)
-    else:
-        breaks = _breaks(seen, flatten(next_observations), ends)
-        goes_on = ~breaks
-        if (unflagged := np.flatnonzero(breaks & ~ends)).size:
-            notes.append(
-                f"Unflagged reset after {list_rows(unflagged)}: the stored next observation is "
-                f"not the following row (row {unflagged[0] + 1}). Episodes are cut there and "
-                "count as unfinished."
-            )
-            ends = ends | breaks
+    goes_on = _moves_smoothly(seen, ends)
+    unflagged, false_next = np.zeros((2, len(seen)), bool)
+    if next_observations is not None:
+        reached = flatten(next_observations)
+        breaks = _breaks(seen, reached, ends)
+        false_next = ends & (reached == np.roll(seen, -1, 0)).all(1) & (reached != seen).any(1)
+        if goes_on is not None:
+            false_next &= ~goes_on
+        goes_on = ~breaks & ~(false_next & (goes_on is not None))
+        unflagged = breaks & ~ends
+        ends = ends | breaks
 
-    if (within_runs := np.flatnonzero(_within_terminal_runs(terminals, timeouts, goes_on))).size:
-        ends[within_runs] = False
-        notes.append(
-            f"Runs of consecutive terminal flags, at {list_rows(within_runs)}. Each run stays in "
-            "one episode, which ends at its last flag, and does not become one-step episodes."
-        )
-    offsets = offsets_of(ends)
-
-    if not declares_timeouts and (at_limit := _at_time_limit(terminals, offsets)).size:
+    within_runs = _within_terminal_runs(terminals, timeouts, goes_on) & ~known_ends
+    offsets = offsets_of(ends & ~within_runs)
+    if not declares_timeouts and (at_limit := _at_time_limit(offsets)).size:
         terminals, timeouts = terminals.copy(), timeouts.copy()
-        terminals[at_limit], timeouts[at_limit] = False, True
+        terminals[at_limit], timeouts[at_limit], unflagged[at_limit] = False, True, False
         notes.append(
             f"There is no 'timeouts' column, and {len(at_limit):,} episodes end after exactly "
             f"{np.diff(offsets).max():,} steps, the longest. These count as time limits. If they "
             "are true endings, add 'timeouts' with all values 0."
         )
-    if next_observations is None and goes_on is not None:
-        flagged = np.flatnonzero((ends & terminals)[:-1])
-        if len(flagged) >= 2 and goes_on[flagged].all():
-            notes.append(
-                f"No reset follows any of the terminal flags, at {list_rows(flagged)}: they may "
-                "mark goals in one long recording. Each is taken as a true ending."
-            )
-    return Boundaries(offsets, terminals, timeouts & ~terminals, tuple(notes))
+    if (rows := np.flatnonzero(unflagged)).size:
+        notes.append(
+            f"Unflagged reset after {list_rows(rows)}: the stored next observation is not the "
+            f"following row (row {rows[0] + 1}). Episodes are cut there and count as unfinished."
+        )
+    if (rows := np.flatnonzero(within_runs)).size:
+        notes.append(
+            f"Runs of consecutive terminal flags, at {list_rows(rows)}. Each run stays in one "
+            "episode, which ends at its last flag, and does not become one-step episodes."
+        )
+    if (rows := np.flatnonzero(false_next & ~terminals)).size:
+        notes.append(
+            f"The next observation stored at {list_rows(rows)} is the start of another episode, "
+            "so it is not used."
+        )
+    rows = np.flatnonzero((terminals & ~within_runs)[:-1])
+    if next_observations is None and goes_on is not None and len(rows) > 1 and goes_on[rows].all():
+        notes.append(
+            f"No reset follows any of the terminal flags, at {list_rows(rows)}: they may mark "
+            "goals in one long recording. Each is taken as a true ending."
+        )
+    return Boundaries(offsets, terminals, timeouts & ~terminals, false_next, tuple(notes))
 
 
 def _breaks(seen: np.ndarray, reached: np.ndarray, ends: np.ndarray) -> np.ndarray:
@@ -117,9 +127,9 @@ def _within_terminal_runs(
     return followed & (np.append(followed[1:], False) | np.append(False, followed[:-1]))
 
 
-def _at_time_limit(terminals: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+def _at_time_limit(offsets: np.ndarray) -> np.ndarray:
     lengths, last_rows = np.diff(offsets), offsets[1:] - 1
-    rows = last_rows[(lengths == lengths.max()) & terminals[last_rows]]
+    rows = last_rows[lengths == lengths.max()]
     # Among many short episodes a few tie for the longest by chance, as they do just below it.
     by_chance = (lengths == lengths.max() - 1).sum()
     is_limit = lengths.max() >= SHORTEST_TIME_LIMIT and len(rows) >= 2 + 3 * by_chance

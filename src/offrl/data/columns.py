@@ -1,9 +1,13 @@
 """Turning what a file or a caller gives into checked arrays with one row per step."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, did_you_mean
+
+LARGEST_ARRAY_BYTES = 32 * 2**30
 
 
 def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
@@ -52,6 +56,21 @@ def require_rows(steps: int, **arrays: np.ndarray) -> None:
             raise OffrlError(
                 f"Unequal lengths: {name!r} has {len(array)} rows but 'rewards' has {steps}."
             )
+
+
+def require_size(name: str, size: int) -> None:
+    if size > LARGEST_ARRAY_BYTES:
+        raise OffrlError(
+            f"{name!r} takes {size / 2**30:,.0f} GiB; the limit for one array is "
+            f"{LARGEST_ARRAY_BYTES // 2**30} GiB. Use a part of the data."
+        )
+
+
+def missing_key(key: str, present: Iterable[object]) -> OffrlError:
+    names = [str(name) for name in present]
+    found = ", ".join(names[:12]) or "nothing"
+    hint = did_you_mean(key, names).replace("Did you mean", "Should that be the name of")
+    return OffrlError(f"the key {key!r} is missing; found {found}.{hint}")
 
 
 def flatten(array: np.ndarray) -> np.ndarray:

@@ -31,6 +31,8 @@ class Origin:
     """The file itself gives the fields above, so references that it lacks are not borrowed."""
     observation_keys: tuple[tuple[str, ...], ...] = ()
     """For Dict or Tuple observations, the path to each part, in the order they are joined."""
+    wrappers: tuple[str, ...] = ()
+    """Wrappers that change what the environment gives or takes. They are never applied."""
     env_notes: tuple[str, ...] = ()
     """How the environment that made the data differs from the one to evaluate in."""
 
@@ -67,10 +69,12 @@ class Dataset:
         terminals: ArrayLike | None = None,
         timeouts: ArrayLike | None = None,
         next_observations: ArrayLike | None = None,
+        episode_ends: ArrayLike | None = None,
         discrete: bool = False,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
 
+        `episode_ends` marks last rows that are known without saying why the episode ended.
         `observations` may hold one more row per episode: the state that its last action reached.
         Actions are continuous unless `discrete` is set.
         """
@@ -80,15 +84,15 @@ class Dataset:
             raise OffrlError("There are no steps: 'rewards' is empty.")
         taken = _as_actions(actions, discrete)
         seen = as_numbers("observations", observations)
-        flags = {"terminals": terminals, "timeouts": timeouts}
-        ended, timed_out = (
+        flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
+        ended, timed_out, known = (
             np.zeros(steps, bool) if values is None else as_flags(name, values)
             for name, values in flags.items()
         )
-        require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out)
+        require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out, episode_ends=known)
 
         reached = None
-        flagged = boundaries.offsets_of(ended | timed_out)
+        flagged = boundaries.offsets_of(ended | timed_out | known)
         if next_observations is not None:
             reached = as_numbers("next_observations", next_observations)
         elif len(seen) == steps + len(flagged) - 1:
@@ -99,8 +103,8 @@ class Dataset:
                 f"'next_observations' has shape {reached.shape}, 'observations' {seen.shape}."
             )
 
-        cuts = boundaries.find(seen, reached, ended, None if timeouts is None else timed_out)
-        states, next_rows = _link(seen, reached, cuts.offsets)
+        cuts = boundaries.find(seen, reached, ended, None if timeouts is None else timed_out, known)
+        states, next_rows = _link(seen, reached, cuts)
         return cls(
             states=states,
             next_rows=next_rows,
@@ -188,15 +192,23 @@ class Dataset:
         return ~(self.terminated | self.truncated)
 
     @property
+    def cut_short(self) -> np.ndarray:
+        """Per episode: unfinished, or truncated well before the time limit that others reach."""
+        lengths = self.lengths
+        limit = lengths[self.truncated].max(initial=0)
+        is_limit = (lengths[self.truncated] >= limit - 1).sum() >= 2
+        return self.unfinished | (is_limit & self.truncated & (lengths < 0.9 * limit))
+
+    @property
     def whole(self) -> np.ndarray:
         """Per episode: its return may be compared with others'.
 
-        An unfinished episode's return lacks its end, so it counts only when most steps are in
-        such episodes, as in the log of an endless process.
+        The return of one that was cut short lacks its end, so it counts only when most steps are
+        in such episodes, as in the log of an endless process.
         """
-        if self.lengths[self.unfinished].sum() > self.steps / 2:
+        if self.lengths[self.cut_short].sum() > self.steps / 2:
             return np.ones(self.episodes, bool)
-        return ~self.unfinished
+        return ~self.cut_short
 
     @property
     def returns(self) -> np.ndarray:
@@ -279,14 +291,15 @@ def _without_first(states: np.ndarray, offsets: np.ndarray) -> np.ndarray:
 
 
 def _link(
-    seen: np.ndarray, reached: np.ndarray | None, offsets: np.ndarray
+    seen: np.ndarray, reached: np.ndarray | None, cuts: boundaries.Boundaries
 ) -> tuple[np.ndarray, np.ndarray]:
     """`states` and `next_rows`, storing a next observation only if it is not the next row."""
     next_rows = np.arange(1, len(seen) + 1)
-    next_rows[offsets[1:] - 1] = UNKNOWN
+    next_rows[cuts.offsets[1:] - 1] = UNKNOWN
     if reached is None:
         return seen, next_rows
     apart = next_rows == UNKNOWN
     apart[:-1] |= (reached[:-1] != seen[1:]).any(axis=tuple(range(1, seen.ndim)))
+    apart &= ~cuts.false_next
     next_rows[apart] = len(seen) + np.arange(apart.sum())
     return np.concatenate([seen, reached[apart]]), next_rows

@@ -1,19 +1,23 @@
 """What a dataset holds, and anything about it that looks wrong."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from offrl.data.columns import flatten, list_rows, thinned
 from offrl.data.dataset import UNKNOWN, Dataset
-from offrl.data.scaling import EXTREME, plausible_range
+from offrl.data.scaling import EXTREME, plausible_range, range_without_glitches
 from offrl.errors import OffrlError
 
 ABSURD = 1e6
 """As `EXTREME`, for values too far out to be measurements at all."""
+LARGEST_VALUE = 1e19
+"""Its square is the largest that single precision holds."""
 JUMP = 12
 """A step this many times a column's 95th-percentile step looks like a reset."""
+
+Range = tuple[np.ndarray, np.ndarray]
 
 
 def summarise(data: Dataset) -> dict[str, Any]:
@@ -27,6 +31,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "terminated": int(data.terminated.sum()),
         "truncated": int(data.truncated.sum()),
         "unfinished": int(data.unfinished.sum()),
+        "cut_short": int(data.cut_short.sum()),
         "steps_without_next_observation": int(_without_next(data).sum()),
         "return_mean": float(returns.mean()),
         "return_std": float(returns.std()),
@@ -41,7 +46,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
 
 
 def require_sane_values(data: Dataset) -> None:
-    for message in _outliers(data, ABSURD):
+    for message in _outliers(data, _possible_range):
         raise OffrlError(
             f"{data.origin.name}: {message} That cannot be a measurement. Repair such values, or "
             "remove their episodes."
@@ -49,15 +54,18 @@ def require_sane_values(data: Dataset) -> None:
 
 
 def _findings(data: Dataset) -> Iterator[str]:
-    yield from _outliers(data, EXTREME)
+    yield from _outliers(data, lambda name, values: plausible_range(values, EXTREME))
     yield from _jumps(data)
-    if (unfinished := np.flatnonzero(data.unfinished)).size:
+    if (short := np.flatnonzero(data.cut_short)).size:
         use = (
             "They hold most of the data, so their returns are used as they are."
             if data.whole.all()
-            else "Their steps are kept, but methods that go by returns leave them out."
+            else "The steps are kept, but methods that go by returns leave them out."
         )
-        yield f"No end flag on {list_rows(unfinished, 'episode')}. {use}"
+        yield (
+            f"Cut short, with no end flag or before the time limit: {list_rows(short, 'episode')}. "
+            + use
+        )
     if (lost := np.flatnonzero(_without_next(data))).size:
         yield (
             f"No next observation for {list_rows(lost)}. They count towards returns and are "
@@ -78,7 +86,12 @@ def _without_next(data: Dataset) -> np.ndarray:
     return (data.next_rows == UNKNOWN) & ~data.terminals
 
 
-def _outliers(data: Dataset, widths: float) -> Iterator[str]:
+def _possible_range(name: str, values: np.ndarray) -> Range:
+    # One success may rightly dwarf every other reward.
+    return range_without_glitches(values, ABSURD**2 if name == "rewards" else ABSURD)
+
+
+def _outliers(data: Dataset, allowed: Callable[[str, np.ndarray], Range]) -> Iterator[str]:
     reached = data.states[data.steps :]
     origins = np.flatnonzero(data.next_rows >= data.steps)
     for name, values, typical, rows in (
@@ -88,8 +101,8 @@ def _outliers(data: Dataset, widths: float) -> Iterator[str]:
         ("rewards", data.rewards, data.rewards, None),
     ):
         columns = flatten(values)
-        low, high = plausible_range(flatten(typical), widths)
-        outside = (columns < low) | (columns > high) | (np.abs(columns) > 1e30)
+        low, high = allowed(name, flatten(typical))
+        outside = (columns < low) | (columns > high) | (np.abs(columns) > LARGEST_VALUE)
         for column in np.flatnonzero(outside.any(axis=0))[:5]:
             found = np.flatnonzero(outside[:, column])
             yield (

@@ -22,6 +22,19 @@ def plausible_range(values: np.ndarray, widths: float) -> tuple[np.ndarray, np.n
     return low - margin, high + margin
 
 
+def range_without_glitches(values: np.ndarray, widths: float) -> tuple[np.ndarray, np.ndarray]:
+    """As `plausible_range`, but allowing whatever recurs, such as a rare hard brake.
+
+    Only the few most extreme rows, 3 or one in 2,000, can fall outside it.
+    """
+    low, high = plausible_range(values, widths)
+    few = min(max(3, len(values) // 2000), len(values) // 20)
+    for column in np.flatnonzero((values.min(axis=0) < low) | (values.max(axis=0) > high)):
+        least, most = np.sort(values[:, column])[[few, -1 - few]].astype(np.float64)
+        low[column], high[column] = least - widths * (most - least), most + widths * (most - least)
+    return low, high
+
+
 @dataclass(frozen=True, eq=False)
 class Scaling:
     """Standardises the observation columns that vary, and maps the logged actions to [-1, 1]."""
@@ -42,8 +55,8 @@ class Scaling:
             columns=columns,
             mean=varying.mean(axis=0, where=usual, dtype=np.float64),
             deviation=varying.std(axis=0, where=usual, dtype=np.float64),
-            action_low=actions.min(axis=0, where=allowed, initial=np.inf).astype(np.float64),
-            action_high=actions.max(axis=0, where=allowed, initial=-np.inf).astype(np.float64),
+            action_low=actions.min(axis=0, where=allowed, initial=np.inf),
+            action_high=actions.max(axis=0, where=allowed, initial=-np.inf),
         )
 
     def encode_observations(self, observations: np.ndarray) -> np.ndarray:
@@ -51,17 +64,18 @@ class Scaling:
         return standard.clip(-LARGEST_INPUT, LARGEST_INPUT).astype(np.float32)
 
     def encode_actions(self, actions: np.ndarray) -> np.ndarray:
-        width = self.action_high - self.action_low
-        centred = 2 * flatten(actions) - (self.action_low + self.action_high)
-        return (centred / np.where(width > 0, width, np.inf)).clip(-1, 1).astype(np.float32)
+        low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
+        centred = (flatten(actions) - low) - (high - flatten(actions))
+        return (centred / np.where(high > low, high - low, np.inf)).clip(-1, 1).astype(np.float32)
 
     def decode_actions(self, actions: np.ndarray) -> np.ndarray:
-        share = (actions.astype(np.float64) + 1) / 2
-        raw = self.action_low + share * (self.action_high - self.action_low)
-        return raw.clip(self.action_low, self.action_high)
+        """In the logged actions' own type, which is what their environment expects."""
+        low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
+        raw = low + (actions.astype(np.float64) + 1) / 2 * (high - low)
+        return raw.clip(low, high).astype(self.action_low.dtype)
 
 
 def _usual(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`values`, and which of them are not extreme."""
-    low, high = plausible_range(values, EXTREME)
+    """`values`, and which of them are not glitches."""
+    low, high = range_without_glitches(values, EXTREME)
     return values, (low <= values) & (values <= high)

@@ -2,7 +2,10 @@
 
 import importlib
 import math
+import sys
 from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
@@ -61,24 +64,29 @@ def normalised(episode_return: float, references: tuple[float, float]) -> float:
     return 100 * (episode_return - low) / (high - low)
 
 
+def import_typed_module(name: str) -> ModuleType:
+    """Import a module that the user named, which may lie in the working folder."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        return importlib.import_module(name)
+    except (ImportError, TypeError, ValueError) as error:
+        raise OffrlError(f"Cannot import {name!r}: {error}.") from error
+
+
 def import_named_module(env: str) -> str:
     """Import the module in a `module:Id` that the user typed, and return the plain id."""
+    if not isinstance(env, str):
+        raise OffrlError(f"env must be a registered id, such as 'Pendulum-v1', not {env}.")
     module, _, plain = env.rpartition(":")
     if module:
-        try:
-            importlib.import_module(module)
-        except ImportError as error:
-            raise OffrlError(f"Cannot import {module!r} for {env!r}: {error}.") from error
+        import_typed_module(module)
     return plain
-
-
-def is_registered(env: str) -> bool:
-    return env in gym.registry
 
 
 def registered_spec(env: str) -> gym.envs.registration.EnvSpec:
     """Only the registry decides what is run: a file's entry point or module is never imported."""
-    if not is_registered(env):
+    if env not in gym.registry:
         raise OffrlError(
             f"Unknown environment {env!r}.{did_you_mean(env, gym.registry)} If a package provides "
             "it, name that package yourself: --env package:Id."
@@ -115,6 +123,19 @@ def choose_task(env: str, layout: Layout, references: tuple[float, float] | None
         references = None if spec.namespace else D4RL_REFERENCES.get(spec.name)
         source = f"D4RL's {spec.name}"
     return Task(env, kwargs, limit, references, source if references else None, tuple(notes))
+
+
+def own_task(layout: Layout, references: tuple[float, float] | None = None) -> Task:
+    """The task that the data itself names."""
+    env, wrappers = layout.origin.env, layout.origin.wrappers
+    if env is None:
+        raise OffrlError("The data names no environment. Give one, such as --env Pendulum-v1.")
+    if wrappers:
+        raise OffrlError(
+            f"The data came from {env} inside {', '.join(wrappers)}, which a file may not apply. "
+            "Register the wrapped environment and pass it as --env package:Id."
+        )
+    return choose_task(env, layout, references)
 
 
 def _ant_settings(env: str, layout: Layout) -> tuple[dict[str, Any], list[str]]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from offrl.envs.making import as_logged, checked, make_env
-from offrl.envs.task import Task, choose_task, import_named_module, registered_spec
+from offrl.envs.task import Task, choose_task, import_named_module, own_task, registered_spec
 from offrl.errors import OffrlError, require_count
 from offrl.policy import Episodes, Policy
 
@@ -73,13 +73,15 @@ def evaluate(
     The seed defaults to the training seed, which repeats the run's own final evaluation.
     """
     require_count("episodes", episodes, least=1)
+    if not isinstance(policy, Policy):
+        raise OffrlError("evaluate takes a policy; open a run with offrl.load_policy.")
     about = policy.about
     seed = about.seed if seed is None else require_count("seed", seed, least=0)
     task = about.task
-    name = import_named_module(env) if env else task.env if task else about.layout.origin.env
+    name = import_named_module(env) if env else task.env if task else None
     if name is None:
-        raise OffrlError("The policy names no environment. Give one, such as --env Pendulum-v1.")
-    if task is None or task.env != name or reference_returns:
+        task = own_task(about.layout, reference_returns)
+    elif task is None or task.env != name or reference_returns:
         task = choose_task(name, about.layout, reference_returns)
     task = checked(task, about.layout)
     task = replace(task, notes=tuple(dict.fromkeys(task.notes)))

@@ -7,16 +7,36 @@ from statistics import fmean
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offrl.data.rewards import SCHEMES
+from offrl.errors import OffrlError
 from offrl.files import write_atomically
+from offrl.runs import RunFolder
 from offrl.study import figures, statistics, tables
 from offrl.study.results import Comparison, read_comparison, setting_text
 from offrl.study.verdicts import changes_from_dense, number, verdicts_of
 
+# Each output, and words near its start by which it is known as ours.
+OUTPUTS = {
+    "results.csv": b"algorithm,dataset,reward,seed,status,score,",
+    "results.md": b"| Dataset | Reward | Unit |",
+    "results.tex": b"booktabs}. Final checkpoint",
+    "report.html": b'<meta name="generator" content="offrl">',
+}
 
-def write_report(folder: str | PathLike[str]) -> Comparison:
-    """Write results.csv, results.md, results.tex and report.html for the runs under `folder`."""
+
+def require_own_outputs(folder: Path) -> None:
+    present = [name for name in OUTPUTS if (folder / name).exists()]
+    if present and not any(OUTPUTS[name] in (folder / name).read_bytes() for name in present):
+        raise OffrlError(
+            f"{folder / present[0]} was not written by offrl, and a report would replace it. "
+            "Move it, or choose another folder."
+        )
+
+
+def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> Comparison:
+    """Write results.csv, results.md, results.tex and report.html, by default for all runs."""
     path = Path(folder).expanduser()
-    comparison = read_comparison(path)
+    comparison = read_comparison(path, runs)
+    require_own_outputs(path)
     verdicts = verdicts_of(comparison)
     table = tables.rows(comparison, verdicts)
     write_atomically(path / "results.csv", tables.as_csv(comparison))

@@ -12,7 +12,7 @@ from offrl.algorithms import algorithm_names
 from offrl.data.rewards import SCHEMES
 from offrl.envs.task import normalised
 from offrl.errors import OffrlError
-from offrl.runs import Record, RunFolder
+from offrl.runs import Record, RunFolder, runs_under
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,8 +140,8 @@ class Comparison:
         }
 
 
-def read_comparison(folder: Path) -> Comparison:
-    folders = [RunFolder(path.parent) for path in sorted(folder.rglob("run.json"))]
+def read_comparison(folder: Path, folders: list[RunFolder] | None = None) -> Comparison:
+    folders = folders or runs_under(folder)
     if not folders:
         raise OffrlError(f"There are no runs in {folder}. Give the --out folder of `offrl study`.")
     records, results = [each.record() for each in folders], [each.result() for each in folders]

@@ -1,8 +1,10 @@
 """A study from start to finish: plan, train what is missing, report."""
 
+import json
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from os import PathLike
 from pathlib import Path
@@ -12,8 +14,9 @@ from offrl.envs.task import import_named_module
 from offrl.errors import OffrlError, require_count
 from offrl.files import exclusive
 from offrl.progress import progress_bar
+from offrl.runs import Record, identity, runs_under
 from offrl.study.grid import Job, plan, read_study
-from offrl.study.report import write_report
+from offrl.study.report import require_own_outputs, write_report
 from offrl.study.results import Comparison
 from offrl.study.workers import available_cores, run_jobs
 
@@ -37,7 +40,9 @@ def run_study(
     folder = Path(out).expanduser() if out else Path("studies", path.stem)
     workers = available_cores() if workers is None else require_count("workers", workers, least=1)
     jobs = plan(read_study(path), path.parent, folder, env)
+    require_own_outputs(folder)
     with exclusive(folder):
+        jobs = _reusing_finished(jobs, folder)
         for job in jobs:
             job.folder.require_free_for(job.run.record)
         missing = [job for job in jobs if not job.folder.is_done]
@@ -48,7 +53,20 @@ def run_study(
         with progress_bar("study", len(missing), shown=progress and bool(missing)) as advance:
             for job, reason in run_jobs(_do, missing, workers, advance):
                 _conclude(job, reason)
-        return write_report(folder)
+        planned = [job.folder for job in jobs]
+        if others := set(runs_under(folder / "runs")) - set(planned):
+            logger.info("%d other runs there are left out; `offrl report` shows all.", len(others))
+        return write_report(folder, planned)
+
+
+def _reusing_finished(jobs: list[Job], folder: Path) -> list[Job]:
+    """A finished run counts wherever it lies, as after a setting became an axis."""
+
+    def key(record: Record) -> str:
+        return json.dumps([record["data"]["name"], identity(record)], sort_keys=True)
+
+    finished = {key(run.record()): run for run in runs_under(folder / "runs") if run.is_done}
+    return [replace(job, folder=finished.get(key(job.run.record), job.folder)) for job in jobs]
 
 
 def _do(job: Job, report: Callable[[float], None]) -> None:

@@ -1,8 +1,10 @@
 """D4RL's HDF5 layout, and the names that D4RL gives its files."""
 
 import re
+from collections.abc import Callable, Collection
 
 import h5py
+import numpy as np
 
 from offrl.data.dataset import Dataset, Origin
 from offrl.data.formats.hdf5 import read_array
@@ -16,17 +18,21 @@ LOCOMOTION = {
     "walker2d": "Walker2d-v4",
 }
 QUALITIES = ("random", "medium", "medium-replay", "medium-expert", "expert", "full-replay")
+_TIMEOUTS = re.compile(r"time.?(out|limit)|trunc", re.IGNORECASE)
 _NAME = re.compile(rf"({'|'.join(LOCOMOTION)})-({'|'.join(QUALITIES)})-v\d(?!\d)")
 
 
 def read(file: h5py.File) -> Dataset:
-    required = ("observations", "actions", "rewards", "terminals")
-    arrays = {key: read_array(file, key) for key in required}
-    if "timeouts" not in file and (near := {"timeout", "truncations", "truncated"} & set(file)):
-        raise OffrlError(f"it has {near.pop()!r} where D4RL's layout has 'timeouts'. Rename it.")
-    arrays |= {
-        key: read_array(file, key) for key in ("timeouts", "next_observations") if key in file
-    }
+    return from_columns(lambda key: read_array(file, key), file)
+
+
+def from_columns(column: Callable[[str], np.ndarray], present: Collection[str]) -> Dataset:
+    keys = ["observations", "actions", "rewards", "terminals"]
+    keys += [key for key in ("timeouts", "next_observations") if key in present]
+    arrays = {key: column(key) for key in keys}
+    # Ignoring time limits under another name would join their episodes into one.
+    if "timeouts" not in present and (near := [k for k in present if _TIMEOUTS.search(k)]):
+        raise OffrlError(f"it has {near[0]!r} where D4RL's layout has 'timeouts'. Rename it.")
     return Dataset.from_arrays(**arrays, discrete=False)
 
 

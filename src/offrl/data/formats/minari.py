@@ -16,6 +16,8 @@ from offrl.data.formats.hdf5 import member, open_hdf5, read_array
 from offrl.errors import OffrlError, prefixed
 from offrl.files import read_json
 
+PASSIVE_WRAPPERS = ("DataCollector", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit")
+
 Space = dict[str, Any]
 ReadColumn = Callable[..., np.ndarray]
 """Reads one episode's array, given its path: a column's name, then any Dict or Tuple keys."""
@@ -162,7 +164,8 @@ def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...],
         for key in sorted(before.keys() | after.keys())
         if collected and before.get(key) != after.get(key)
     ]
-    if wrappers := [each["name"] for each in evaluated.get("additional_wrappers") or ()]:
+    named = (str(each["name"]) for each in evaluated.get("additional_wrappers") or ())
+    if wrappers := tuple(name for name in named if name not in PASSIVE_WRAPPERS):
         notes.append(f"The data names wrappers that are not applied: {', '.join(wrappers)}.")
     low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
     references = None
@@ -176,6 +179,7 @@ def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...],
         reference_returns=references,
         describes_env=bool(evaluated or references),
         observation_keys=keys,
+        wrappers=wrappers,
         env_notes=tuple(notes),
     )
 
