@@ -40,6 +40,8 @@ CONFIGS = {
         max_timestep=1000,
         encoder_factory=VectorEncoderFactory([128], exclude_last_activation=True),
     ),
+    # Its default encoder makes every layer 256 wide, so this is not the published size.
+    "dt-default": d3rlpy.algos.DecisionTransformerConfig(batch_size=64, context_size=20),
 }
 
 
@@ -49,7 +51,7 @@ def updater(name: str):
     algorithm.create_impl(
         data.dataset_info.observation_signature.shape[0], data.dataset_info.action_size
     )
-    if name == "dt":
+    if name.startswith("dt"):
         return lambda: algorithm.update(data.sample_trajectory_batch(64, 20))
     return lambda: algorithm.update(data.sample_transition_batch(256))
 

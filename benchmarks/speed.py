@@ -129,6 +129,7 @@ def main() -> None:
             for name, (measure, _) in sides.items():
                 theirs[name].append(rival(name) if rival else math.nan)
                 ours[name].append(measure())
+        wider = statistics.median(rival("dt-default") for _ in range(3)) if rival else math.nan
 
     peak = statistics.median(peaks)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}: peak {peak / 1e9:.0f} GFLOP/s\n")
@@ -141,7 +142,8 @@ def main() -> None:
             f"| {name} | {own * 1e3:.2f} | {other * 1e3:.1f} | {other / own:.2f}× ({speed_up}×) "
             f"| {flops / 1e9:.2f} | {flops / own / peak:.0%} ({share:.0%}) |"
         )
-    print(f"\noffrl --help: {statistics.median(help_seconds() for _ in range(7)):.2f} s")
+    print(f"\nd3rlpy's DT at its default width of 256: {wider * 1e3:.0f} ms")
+    print(f"offrl --help: {statistics.median(help_seconds() for _ in range(7)):.2f} s")
 
 
 if __name__ == "__main__":
