@@ -71,3 +71,19 @@ def test_filtered_bc_keeps_all_successes_and_no_failures(fraction):
     successes[[2, 8]] = 1
     kept = configure("filtered-bc", settings={"fraction": fraction}).eligible_rows(data, successes)
     assert kept[::3].tolist() == [True, False, True, False, False]
+
+
+def test_filtered_bc_keeps_skilled_episodes_and_not_lucky_starts():
+    random = np.random.default_rng(0)
+    starts, skilled = random.uniform(0, 100, 400), np.arange(400) % 10 == 0
+
+    def kept(preset, luck):
+        data = offrl.Dataset.from_arrays(
+            observations=starts, actions=starts, rewards=luck + 10 * skilled, terminals=np.ones(400)
+        )
+        return configure("filtered-bc", preset).eligible_rows(data, data.rewards)
+
+    np.testing.assert_array_equal(kept("fast", starts), skilled)
+    assert starts[kept("paper", starts)].min() > 75
+    unrelated = random.normal(0, 10, 400)
+    np.testing.assert_array_equal(kept("fast", unrelated), kept("paper", unrelated))

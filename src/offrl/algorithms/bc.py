@@ -8,12 +8,36 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
+from scipy.spatial import KDTree
+from scipy.stats import rankdata
 
 from offrl.algorithms.base import Algorithm, Metrics, Positive, Share, Sizes, Spec
 from offrl.algorithms.learner import Learner, Schedule, adam
 from offrl.data.buffer import Transitions
+from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
 from offrl.nets.actors import DeterministicActor
+
+NEIGHBOURS, MOST_REFERENCES = 8, 2000
+
+
+def beyond_luck(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    """Returns less those of episodes that started nearby, if starts explain most of the order.
+
+    Otherwise the best episodes would be the easiest, and show nothing of what to do elsewhere.
+    """
+    if len(returns) < 4 * NEIGHBOURS or len(np.unique(returns)) <= 2:  # successes stay successes
+        return returns
+    deviation = starts.std(axis=0, dtype=np.float64)
+    starts = starts / np.where(deviation > 0, deviation, 1)
+    references = thinned(np.arange(len(returns)), MOST_REFERENCES)
+    nearest = references[KDTree(starts[references]).query(starts, NEIGHBOURS + 1)[1]]
+    others = nearest != np.arange(len(returns))[:, None]
+    # Ranks and medians, since a few failures can outweigh all that the starts explain.
+    ranks = rankdata(returns)
+    if (ranks - ranks[nearest].mean(axis=1, where=others)).var() > ranks.var() / 2:
+        return returns
+    return returns - np.nanmedian(np.where(others, returns[nearest], np.nan), axis=1)
 
 
 class State(NamedTuple):
@@ -59,11 +83,18 @@ class BC(Algorithm):
 class FilteredBC(BC):
     """Behaviour cloning of the episodes with the highest returns."""
 
+    fast: ClassVar[Mapping[str, Any]] = {**BC.fast, "allow_for_start": True}
+
     fraction: Share = 0.1
     """The share of episodes to keep."""
+    allow_for_start: bool = False
+    """Where the start state decides much of the return, rank by what an episode adds to that."""
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         returns = data.per_episode(rewards)
+        if self.allow_for_start:
+            starts = flatten(data.observations[data.offsets[:-1]])[data.whole]
+            returns[data.whole] = beyond_luck(returns[data.whole], starts)
         ranked = np.sort(returns[data.whole])[::-1]
         cutoff = ranked[math.ceil(round(self.fraction * len(ranked), 9)) - 1]
         # Ties are kept together, unless that keeps every failure of a sparse reward.
