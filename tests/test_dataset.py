@@ -200,3 +200,11 @@ def test_rare_but_recurring_values_keep_their_range():
     require_sane_values(data)
     assert Scaling.fit(data).action_high == 1
     assert Scaling.fit(data).deviation == pytest.approx(settling.std())
+
+
+def test_impacts_are_not_taken_for_resets():
+    arrays = walk([4000], "o")
+    arrays["observations"][:, 0] = np.random.default_rng(0).standard_t(2, 4000).clip(-300, 300)
+    assert "reset" not in warnings_of(arrays)
+    arrays["observations"][2000:, 1] -= 20
+    assert "reset after row 1999:" in warnings_of(arrays)

@@ -239,6 +239,8 @@ def test_d3rlpy_version_1_splits_on_episode_terminals(tmp_path):
             "cartpole_v1.1.0.h5",
             {"episodes": 1582, "steps": 99_866, "return_mean": 63.1, "discrete": True},
         ),
+        ("expert_pendulum.npz", {"steps": 20_000, "return_mean": -149.9, "truncated": 100}),
+        ("expert_data_Hopper-v4.pkl", {"episodes": 2, "steps": 2000, "truncated": 2}),
         ("robot_soccer.hdf5", {"episodes": 10, "steps": 20_000, "return_mean": 23.28}),
         (
             "maze2d-medium-v1-sparse.hdf5",

@@ -27,6 +27,7 @@ class Origin:
     max_episode_steps: int | None = None
     reference_returns: tuple[float, float] | None = None
     """The returns that score 0 and 100."""
+    reference_source: str | None = None
     describes_env: bool = False
     """The file itself gives the fields above, so references that it lacks are not borrowed."""
     observation_keys: tuple[tuple[str, ...], ...] = ()

@@ -123,8 +123,12 @@ def _jumps(data: Dataset) -> Iterator[str]:
     for column in observations.T:
         steps = np.abs(np.diff(column)[inside])
         usual, spread = np.quantile(thinned(steps), 0.95), thinned(column).std(dtype=np.float64)
+        # Impacts give a tail that thins out steadily, while resets stand apart from all else.
+        far = JUMP * usual
+        while 0 < (steps > far).sum() < ((steps > far / 3) & (steps <= far)).sum():
+            far *= 3
         if usual > 0:
-            jumped |= (steps > JUMP * usual) & (steps > spread / 2)
+            jumped |= (steps > far) & (steps > spread / 2)
     if (rows := inside[jumped]).size:
         yield (
             f"Possible unflagged reset after {list_rows(rows)}: the observation jumps (from row "

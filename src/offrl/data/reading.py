@@ -6,7 +6,7 @@ from pathlib import Path
 import h5py
 
 from offrl.data.dataset import Dataset
-from offrl.data.formats import d3rlpy, d4rl, minari
+from offrl.data.formats import d3rlpy, d4rl, minari, npz, trajectories
 from offrl.data.formats.hdf5 import open_hdf5
 from offrl.errors import OffrlError, prefixed
 
@@ -17,8 +17,13 @@ def read_dataset(path: Path) -> Dataset:
             return minari.read(folder)
         if path.is_dir():
             raise OffrlError("not a Minari dataset: it has no data/metadata.json.")
-        if not h5py.is_hdf5(path):
-            raise OffrlError("not a format that offrl reads: an HDF5 file or a Minari folder.")
-        with open_hdf5(path) as file:
-            data = d3rlpy.read(file) if d3rlpy.recognises(file) else d4rl.read(file)
+        if path.suffix.lower() == ".npz":
+            data = npz.read(path)
+        elif path.suffix.lower() in (".pkl", ".pickle"):
+            data = trajectories.read(path)
+        elif h5py.is_hdf5(path):
+            with open_hdf5(path) as file:
+                data = d3rlpy.read(file) if d3rlpy.recognises(file) else d4rl.read(file)
+        else:
+            raise OffrlError("not a format that offrl reads: HDF5, .npz, .pkl or a Minari folder.")
         return replace(data, origin=d4rl.origin_of(path.stem))
