@@ -18,13 +18,12 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
-from jax.interpreters.partial_eval import dce_jaxpr
 
 import offrl
 from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.training.arithmetic import matrix_product_flops
 from offrl.training.loop import initial_state, updates
 from offrl.training.preparation import prepare
 
@@ -44,24 +43,13 @@ def ant_sized_arrays(steps: int = 200_000) -> dict[str, np.ndarray]:
     }
 
 
-def matrix_product_flops(jaxpr: Jaxpr) -> int:
-    total = 0
-    for equation in jaxpr.eqns:
-        if equation.primitive.name == "dot_general":
-            (summed, _), _ = equation.params["dimension_numbers"]
-            depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
-            total += 2 * depth * equation.outvars[0].aval.size
-        total += sum(map(matrix_product_flops, jaxprs_in_params(equation.params)))
-    return total
-
-
 def our_side(name: str, data: offrl.Dataset) -> tuple[Callable[[], float], int]:
     """A function that times the real training loop, and the arithmetic that one update needs."""
     algorithm, key = configure(name, "paper"), jax.random.key(0)
     prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
     state = initial_state(algorithm, prepared.spec, 0)
-    traced = jax.make_jaxpr(algorithm.update)(state, algorithm.sample(prepared.buffer, key), key)
-    needed, _ = dce_jaxpr(traced.jaxpr, [True] * len(traced.jaxpr.outvars))
+    batch = algorithm.sample(prepared.buffer, key)
+    flops = matrix_product_flops(algorithm.update, state, batch, key)
     loop = updates(algorithm, state, prepared.buffer, 0)
     done = next(loop)[0]  # compiles
 
@@ -72,7 +60,7 @@ def our_side(name: str, data: offrl.Dataset) -> tuple[Callable[[], float], int]:
             done = next(loop)[0]
         return (time.perf_counter() - start) / (done - first)
 
-    return seconds_per_update, matrix_product_flops(needed)
+    return seconds_per_update, flops
 
 
 @contextmanager

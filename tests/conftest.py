@@ -8,9 +8,18 @@ from hypothesis import settings
 os.environ["PJRT_NPROC"] = "1"
 os.environ["JAX_NUMPY_RANK_PROMOTION"] = "raise"
 os.environ["PYTHONPATH"] = str(Path(__file__).parent)
+# Downloads go to loopback, whatever a test does.
+os.environ["HF_ENDPOINT"] = os.environ["OFFRL_D4RL_SERVER"] = "http://127.0.0.1:9"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def private_caches(tmp_path_factory, monkeypatch):
+    """No test reads or fills the user's own caches."""
+    for name in ("OFFRL_CACHE", "D4RL_DATASET_DIR", "MINARI_DATASETS_PATH"):
+        monkeypatch.setenv(name, str(tmp_path_factory.mktemp(name.lower())))
 
 
 @pytest.fixture(scope="session")

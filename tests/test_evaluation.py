@@ -1,4 +1,5 @@
 import gymnasium as gym
+import imageio.v2 as imageio
 import numpy as np
 import pytest
 from toys import TINY, tank_arrays, walk, write_hdf5
@@ -80,3 +81,23 @@ def test_bad_input_to_a_policy_is_refused_and_leaves_the_episode_intact(policy):
     assert episode.act([5000, 7]) == policy.start().act([5000, 7])
     with pytest.raises(offrl.OffrlError, match="names no environment"):
         offrl.evaluate(policy)
+
+
+@pytest.mark.parametrize("name", ["film.gif", "film.mp4"])
+def test_filming_shows_the_first_episode_and_changes_no_return(tmp_path, name):
+    arrays = walk([50], "o") | {"observations": np.random.default_rng(0).normal(size=(50, 3))}
+    policy = train("bc", offrl.Dataset.from_arrays(**arrays))
+    filmed = offrl.evaluate(policy, "Pendulum-v1", episodes=2, video=tmp_path / name)
+    assert filmed.returns == offrl.evaluate(policy, "Pendulum-v1", episodes=2).returns
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+    with imageio.get_reader(tmp_path / name) as reader:
+        frames = [frame.sum() for frame in reader]
+    assert 150 < len(frames) <= 200
+    assert len(set(frames)) > 20
+
+
+def test_what_cannot_be_filmed_is_refused(policy, tmp_path):
+    with pytest.raises(offrl.OffrlError, match="cannot draw itself"):
+        offrl.evaluate(policy, "Tank-v0", video=tmp_path / "film.gif")
+    with pytest.raises(offrl.OffrlError, match=r"must end in \.mp4 or \.gif"):
+        offrl.evaluate(policy, "Tank-v0", video=tmp_path / "film.txt")

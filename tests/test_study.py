@@ -4,13 +4,15 @@ import csv
 import os
 import shutil
 import signal
+import subprocess
+import sys
 
 import pytest
 from toys import run_command
 
 import offrl
-from offrl.study.grid import plan, read_study
-from offrl.study.workers import run_jobs
+from offrl.study.grid import builtin_studies, plan, read_study
+from offrl.workers import run_jobs
 
 STUDY = """
 algorithms = ["bc"]
@@ -46,6 +48,7 @@ def test_a_study_survives_failures_skips_what_is_done_and_reports(study_file, tm
     first = run_command(*arguments)
     assert first.returncode == 0, first.stderr
     assert "2 failed" in first.stdout
+    assert "Expect about" in first.stderr
     rows = results(out)
     assert [(row["variant"], row["status"]) for row in rows[:4]] == [
         *[("bc learning_rate=0.001", "done")] * 2,
@@ -120,7 +123,41 @@ def fragile(job, report):
 
 
 def test_a_dead_worker_fails_only_its_own_job():
-    reasons = dict(run_jobs(fragile, ["first", "killed", "raises", "last"], 1, print))
+    reasons = {
+        outcome.job: outcome.failure
+        for outcome in run_jobs(fragile, ["first", "killed", "raises", "last"], 1)
+    }
     assert reasons["first"] is reasons["last"] is None
     assert "exit code -9" in reasons["killed"]
     assert reasons["raises"] == "KeyError: 'oops'"
+
+
+SCRIPT = """
+import gymnasium, offrl, toys
+from offrl.algorithms.bc import BC
+
+class Mine(BC):
+    fast = {"hidden": (4,)}
+
+class MyTank(toys.Tank):
+    pass
+
+offrl.register_algorithm("mine", Mine)
+gymnasium.register("MyTank-v0", MyTank, max_episode_steps=20)
+print(offrl.run_study("grid.toml", "out", env="MyTank-v0").runs[0].result["env"])
+"""
+
+
+def test_a_script_needs_no_main_guard_and_may_define_its_own_parts(study_file, tmp_path):
+    study_file.write_text('algorithms=["mine"]\ndatasets=["logs/tank.hdf5"]\nseeds=1\nsteps=5')
+    (tmp_path / "script.py").write_text(SCRIPT)
+    assert subprocess.check_output([sys.executable, "script.py"], cwd=tmp_path) == b"MyTank-v0\n"
+
+
+def test_the_builtin_studies_are_valid_and_name_known_datasets():
+    from offrl.catalog import builtin, downloads
+
+    studies = {name: read_study(path) for name, path in builtin_studies().items()}
+    assert set(studies) == {"ant", "ant-paper", "ant-quick"}
+    assert all(map(builtin.recognises, studies["ant"].datasets + studies["ant-quick"].datasets))
+    assert set(studies["ant-paper"].datasets) <= set(downloads.D4RL_FILES)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from offrl.algorithms import register_algorithm
     from offrl.catalog import load_dataset
+    from offrl.collection.collecting import collect, record
     from offrl.data.dataset import Dataset
     from offrl.errors import OffrlError
     from offrl.evaluation.rollout import Evaluation, evaluate
@@ -19,9 +20,11 @@ __all__ = [
     "Evaluation",
     "OffrlError",
     "Policy",
+    "collect",
     "evaluate",
     "load_dataset",
     "load_policy",
+    "record",
     "register_algorithm",
     "run_study",
     "train",
@@ -34,9 +37,11 @@ _MODULES = {
     "Evaluation": "evaluation.rollout",
     "OffrlError": "errors",
     "Policy": "policy",
+    "collect": "collection.collecting",
     "evaluate": "evaluation.rollout",
     "load_dataset": "catalog",
     "load_policy": "policy",
+    "record": "collection.collecting",
     "register_algorithm": "algorithms",
     "run_study": "study.running",
     "train": "experiment",

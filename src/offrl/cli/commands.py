@@ -11,6 +11,9 @@ from cyclopts import App, Parameter
 
 from offrl.errors import OffrlError, printable
 
+Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
+References = Annotated[tuple[float, float] | None, Parameter(allow_leading_hyphen=True)]
+
 app = App(
     name="offrl",
     help="Offline reinforcement learning: compare methods on logged episodes.",
@@ -29,7 +32,7 @@ def study(
     Parameters
     ----------
     study
-        A TOML file.
+        A TOML file, or a built-in name such as ant-quick.
     out
         The study's folder; by default studies/NAME.
     workers
@@ -73,11 +76,9 @@ def train(
     preset: str = "fast",
     steps: int | None = None,
     seed: int = 0,
-    settings: Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)] = None,
+    settings: Settings = None,
     eval_episodes: int = 10,
-    reference_returns: Annotated[
-        tuple[float, float] | None, Parameter(allow_leading_hyphen=True)
-    ] = None,
+    reference_returns: References = None,
 ) -> None:
     """Train one policy. Run it again to resume.
 
@@ -86,7 +87,7 @@ def train(
     algorithm
         A name from `offrl list`.
     data
-        An HDF5 file or a Minari folder.
+        A file, a Minari folder or id, or a name from `offrl list`.
     out
         The run's folder.
     env
@@ -134,10 +135,9 @@ def evaluate(
     env: str | None = None,
     episodes: int = 10,
     target_return: float | None = None,
+    video: Path | None = None,
     seed: int | None = None,
-    reference_returns: Annotated[
-        tuple[float, float] | None, Parameter(allow_leading_hyphen=True)
-    ] = None,
+    reference_returns: References = None,
     json: bool = False,
 ) -> None:
     """Score a trained policy in an environment.
@@ -152,6 +152,8 @@ def evaluate(
         How many episodes to run.
     target_return
         What a sequence policy aims for; by default the best in its data.
+    video
+        Film the first episode to this .mp4 or .gif file.
     seed
         Fixes the start states; by default the run's seed.
     reference_returns
@@ -169,6 +171,7 @@ def evaluate(
             env,
             episodes=episodes,
             target_return=target_return,
+            video=video,
             seed=seed,
             reference_returns=reference_returns,
         )
@@ -182,7 +185,7 @@ def inspect(data: str, /, *, json: bool = False) -> None:
     Parameters
     ----------
     data
-        An HDF5 file or a Minari folder.
+        A file, a Minari folder or id, or a name from `offrl list`.
     json
         Print one JSON object.
     """
@@ -193,9 +196,66 @@ def inspect(data: str, /, *, json: bool = False) -> None:
     (print_json if json else print_dataset)(summarise(load_dataset(data)))
 
 
-@app.command(name="list", sort_key=5)
+@app.command(sort_key=5)
+def collect(
+    env: str,
+    /,
+    *,
+    out: Path,
+    steps: int | None = None,
+    size: int = 200_000,
+    seed: int = 0,
+    medium_return: float | None = None,
+    policy: str | None = None,
+    settings: Settings = None,
+    workers: int | None = None,
+) -> None:
+    """Train an online agent and record four datasets, or record your policy. Resumable.
+
+    Parameters
+    ----------
+    env
+        A Gymnasium id. package:Id imports that package first.
+    out
+        The folder for the agent and the Minari datasets.
+    steps
+        Environment steps to train the agent for; by default a million.
+    size
+        Steps in each dataset, rounded up to whole episodes.
+    seed
+        Fixes the agent and the data.
+    medium_return
+        The return that medium data should have; by default halfway to the expert's.
+    policy
+        Record this instead: a run, or module:function from observation to action.
+    settings
+        key=value, for any of the agent's settings in `offrl list`.
+    workers
+        Recording processes; by default one per core.
+    """
+    from offrl.collection import collecting
+
+    if policy is None:
+        folders = collecting.collect(
+            env,
+            out,
+            steps=steps,
+            size=size,
+            seed=seed,
+            medium_return=medium_return,
+            settings=_pairs(settings or []),
+            workers=workers,
+        )
+        print(*folders.values(), sep="\n")
+    elif any(each is not None for each in (steps, medium_return, settings, workers)):
+        raise OffrlError("--policy trains no agent, so it takes only --out, --size and --seed.")
+    else:
+        print(collecting.record(env, policy, out, size=size, seed=seed))
+
+
+@app.command(name="list", sort_key=6)
 def list_all() -> None:
-    """List the algorithms with their settings, and the reward schemes."""
+    """List the algorithms with their settings, and the rewards, datasets and studies."""
     from offrl.cli.printing import print_catalogue
 
     print_catalogue()

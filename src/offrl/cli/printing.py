@@ -113,7 +113,10 @@ def print_comparison(comparison: "Comparison") -> None:
 
 def print_catalogue() -> None:
     from offrl.algorithms import algorithm_names, configure
+    from offrl.algorithms.sac import SAC
+    from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
+    from offrl.study.grid import builtin_studies
 
     for name in algorithm_names():
         fast, paper = (configure(name, preset) for preset in ("fast", "paper"))
@@ -123,7 +126,20 @@ def print_catalogue() -> None:
             values = (_setting(getattr(each, key)) for each in (fast, paper))
             table.add_row(key, *values, field.description)
         _show(f"{name}: {type(fast).__doc__}", table)
-    _show("Rewards", _facts(SCHEMES))
+    agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
+    for key, field in SAC.model_fields.items():
+        agent.add_row(key, _setting(field.default), field.description)
+    _show("The agent that `offrl collect` trains", agent, "Rewards", _facts(SCHEMES))
+    datasets = {
+        "built in": ", ".join(builtin.NAMES) + ". Add a size as in ant-medium:1m.",
+        "D4RL": ", ".join(downloads.D4RL_FILES),
+        "Minari": "any id, such as mujoco/ant/expert-v0",
+    }
+    studies = {
+        name: path.read_text().splitlines()[0].removeprefix("# ")
+        for name, path in builtin_studies().items()
+    }
+    _show("", "Datasets", _facts(datasets), "", "Studies", _facts(studies))
 
 
 def _setting(value: Any) -> str:

@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 
 from offrl.data.dataset import Origin
 from offrl.errors import OffrlError, did_you_mean
@@ -84,7 +85,7 @@ def import_named_module(env: str) -> str:
     return plain
 
 
-def registered_spec(env: str) -> gym.envs.registration.EnvSpec:
+def registered_spec(env: str) -> EnvSpec:
     """Only the registry decides what is run: a file's entry point or module is never imported."""
     if env not in gym.registry:
         raise OffrlError(
@@ -92,6 +93,13 @@ def registered_spec(env: str) -> gym.envs.registration.EnvSpec:
             "it, name that package yourself: --env package:Id."
         )
     return gym.registry[env]
+
+
+def d4rl_references(spec: EnvSpec) -> tuple[tuple[float, float] | None, str | None]:
+    """D4RL's reference returns for an environment and their label, if it has any."""
+    if spec.namespace or spec.name not in D4RL_REFERENCES:
+        return None, None
+    return D4RL_REFERENCES[spec.name], f"D4RL's {spec.name}"
 
 
 def choose_task(env: str, layout: Layout, references: tuple[float, float] | None = None) -> Task:
@@ -112,16 +120,16 @@ def choose_task(env: str, layout: Layout, references: tuple[float, float] | None
     elif layout.horizon > (steps := limit or spec.max_episode_steps or 0):
         notes.append(f"Logged episodes last up to {layout.horizon:,} steps, {env}'s {steps:,}.")
 
+    source: str | None
     if references is not None:
         low, high = references
         if not (math.isfinite(low) and math.isfinite(high) and low < high):
             raise OffrlError(f"Reference returns must be a low and a higher one: {references}.")
         references, source = (float(low), float(high)), "the user"
     elif origin.describes_env:
-        references, source = (origin.reference_returns if is_own else None), "the dataset"
+        references, source = (origin.reference_returns if is_own else None), origin.reference_source
     else:
-        references = None if spec.namespace else D4RL_REFERENCES.get(spec.name)
-        source = f"D4RL's {spec.name}"
+        references, source = d4rl_references(spec)
     return Task(env, kwargs, limit, references, source if references else None, tuple(notes))
 
 

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from offrl.envs.making import as_logged, checked, make_env
 from offrl.envs.task import Task, choose_task, import_named_module, own_task, registered_spec
 from offrl.errors import OffrlError, require_count
+from offrl.evaluation.video import filmed_env, prepare_filming
 from offrl.policy import Episodes, Policy
 
 MOST_AT_ONCE = 50
@@ -67,14 +70,19 @@ def evaluate(
     target_return: float | None = None,
     seed: int | None = None,
     reference_returns: tuple[float, float] | None = None,
+    video: str | PathLike[str] | None = None,
 ) -> Evaluation:
     """Run `episodes` episodes in `env`, by default the one that the policy was trained for.
 
     The seed defaults to the training seed, which repeats the run's own final evaluation.
+    `video` names an .mp4 or .gif file for a film of the first episode.
     """
     require_count("episodes", episodes, least=1)
     if not isinstance(policy, Policy):
         raise OffrlError("evaluate takes a policy; open a run with offrl.load_policy.")
+    film = None if video is None else Path(video).expanduser()
+    if film:
+        prepare_filming(film)
     about = policy.about
     seed = about.seed if seed is None else require_count("seed", seed, least=0)
     task = about.task
@@ -85,7 +93,7 @@ def evaluate(
         task = choose_task(name, about.layout, reference_returns)
     task = checked(task, about.layout)
     task = replace(task, notes=tuple(dict.fromkeys(task.notes)))
-    return roll_out(policy, task, episode_seeds(seed, episodes), target_return)
+    return roll_out(policy, task, episode_seeds(seed, episodes), target_return, film)
 
 
 def episode_seeds(seed: int, count: int, stream: int = 0) -> list[int]:
@@ -94,22 +102,29 @@ def episode_seeds(seed: int, count: int, stream: int = 0) -> list[int]:
 
 
 def roll_out(
-    policy: Policy, task: Task, seeds: list[int], target_return: float | None = None
+    policy: Policy,
+    task: Task,
+    seeds: list[int],
+    target_return: float | None = None,
+    film: Path | None = None,
 ) -> Evaluation:
     returns, lengths = [], []
     for first in range(0, len(seeds), MOST_AT_ONCE):
         group = seeds[first : first + MOST_AT_ONCE]
         actors = Episodes(policy, len(group), target_return)
-        totals, steps = _run_together(actors, task, group)
+        totals, steps = _run_together(actors, task, group, None if first else film)
         returns += totals.tolist()
         lengths += steps.tolist()
     return Evaluation(returns, lengths, actors.target_return, task)
 
 
-def _run_together(actors: Episodes, task: Task, seeds: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _run_together(
+    actors: Episodes, task: Task, seeds: list[int], film: Path | None
+) -> tuple[np.ndarray, np.ndarray]:
     layout = actors.policy.about.layout
     with ExitStack() as stack:
-        envs = [stack.enter_context(make_env(task)) for _ in seeds]
+        envs = [stack.enter_context(filmed_env(task, film) if film else make_env(task))]
+        envs += [stack.enter_context(make_env(task)) for _ in seeds[1:]]
         space: Any = envs[0].action_space
         starts = (env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True))
         observations = np.array([as_logged(start, layout) for start in starts], np.float64)

@@ -7,15 +7,18 @@ import tomllib
 import typing
 from collections import Counter
 from dataclasses import dataclass
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
 
+from gymnasium.envs.registration import EnvSpec
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError
 
 from offrl.algorithms import algorithm_type, configure
 from offrl.algorithms.base import Algorithm
-from offrl.catalog import load_dataset
+from offrl.catalog import load_from
 from offrl.data.rewards import SCHEMES, RewardScheme
+from offrl.envs.task import registered_spec
 from offrl.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
 from offrl.experiment import Problem, Run
 from offrl.runs import RunFolder
@@ -51,16 +54,29 @@ class Job:
 
     label: str
     run: Run
-    source: str
+    source: tuple[Path, str]
+    """The study file's folder, and the dataset as that file names it."""
     folder: RunFolder
-    env: str | None
-    """As the user typed it, so that a worker imports the same package."""
+    env_spec: EnvSpec | None
+    """Carried along, since the user may have registered it in this process only."""
+
+
+def builtin_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(Path(__file__).with_name("builtin").glob("*.toml"))}
+
+
+def find_study(name: str | PathLike[str]) -> Path:
+    """A file, or a built-in study's."""
+    path, builtin = Path(name).expanduser(), builtin_studies()
+    if path.is_file():
+        return path
+    if str(name) in builtin:
+        return builtin[str(name)]
+    hint = did_you_mean(path.name, [*(each.name for each in path.parent.glob("*.toml")), *builtin])
+    raise OffrlError(f"There is no study file {path}.{hint} Built in: {', '.join(builtin)}.")
 
 
 def read_study(path: Path) -> Study:
-    if not path.is_file():
-        beside = [each.name for each in path.parent.glob("*.toml")]
-        raise OffrlError(f"There is no study file {path}.{did_you_mean(path.name, beside)}")
     with prefixed(str(path)):
         try:
             study = Study.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
@@ -102,8 +118,8 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
     env = env or study.env
     variants, problems = _variants(study), []
     for entry in study.datasets:
-        source = str((base / Path(entry).expanduser()).absolute())
-        data = load_dataset(source)
+        source = base.absolute(), entry
+        data = load_from(*source)
         problem = Problem.of(data, env, study.reference_returns)
         problem.log_warnings()
         problems.append((source, problem, [RewardScheme.fit(r, data) for r in study.rewards]))
@@ -114,13 +130,14 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
         dataset = _folder_name(problem.summary["name"])
         if names[dataset] > 1:
             dataset += "-" + problem.summary["hash"][:8]
+        spec = registered_spec(problem.task.env) if problem.task else None
         # Seeds come first, so that a study stopped early has something for every cell.
         for seed, scheme, variant in itertools.product(_seeds(study), schemes, variants):
             label, name, algorithm = variant
             run = Run(name, algorithm, study.preset, scheme, seed, study.eval_episodes, problem)
             path = out / "runs" / dataset / scheme.name / _folder_name(label) / f"seed-{seed}"
             title = f"{label}, {dataset}, {scheme.name}, seed {seed}"
-            jobs[path] = Job(title, run, source, RunFolder(path), env)
+            jobs[path] = Job(title, run, source, RunFolder(path), spec)
     return list(jobs.values())
 
 

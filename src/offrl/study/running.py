@@ -9,19 +9,22 @@ from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
-from offrl.catalog import load_dataset
-from offrl.envs.task import import_named_module
-from offrl.errors import OffrlError, require_count
+import gymnasium as gym
+
+from offrl.catalog import load_from
+from offrl.errors import OffrlError
+from offrl.experiment import device_name
 from offrl.files import exclusive
-from offrl.progress import progress_bar
+from offrl.progress import duration, progress_bar
 from offrl.runs import Record, identity, runs_under
-from offrl.study.grid import Job, plan, read_study
+from offrl.study.forecast import expected_seconds
+from offrl.study.grid import Job, find_study, plan, read_study
 from offrl.study.report import require_own_outputs, write_report
 from offrl.study.results import Comparison
-from offrl.study.workers import available_cores, run_jobs
+from offrl.workers import run_jobs, worker_count
 
 logger = logging.getLogger("offrl")
-_load_once = lru_cache(maxsize=1)(load_dataset)
+_load_once = lru_cache(maxsize=1)(load_from)
 
 
 def run_study(
@@ -32,13 +35,10 @@ def run_study(
     env: str | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Do the runs of a study file that `out` lacks, then write its tables and report.
-
-    Workers are spawned processes, so a script must call this under `if __name__ == "__main__"`.
-    """
-    path = Path(study).expanduser()
+    """Do the runs of a study, a file or a built-in name, that `out` lacks; then report."""
+    path = find_study(study)
     folder = Path(out).expanduser() if out else Path("studies", path.stem)
-    workers = available_cores() if workers is None else require_count("workers", workers, least=1)
+    workers = worker_count(workers)
     jobs = plan(read_study(path), path.parent, folder, env)
     require_own_outputs(folder)
     with exclusive(folder):
@@ -50,9 +50,8 @@ def run_study(
             with job.folder.claim(job.run.record):
                 pass  # now the report can name the run, even if it never starts
         logger.info("%d runs in %s: %d to do.", len(jobs), folder, len(missing))
-        with progress_bar("study", len(missing), shown=progress and bool(missing)) as advance:
-            for job, reason in run_jobs(_do, missing, workers, advance):
-                _conclude(job, reason)
+        if missing:
+            _work_through(missing, workers, progress)
         planned = [job.folder for job in jobs]
         if others := set(runs_under(folder / "runs")) - set(planned):
             logger.info("%d other runs there are left out; `offrl report` shows all.", len(others))
@@ -69,11 +68,28 @@ def _reusing_finished(jobs: list[Job], folder: Path) -> list[Job]:
     return [replace(job, folder=finished.get(key(job.run.record), job.folder)) for job in jobs]
 
 
+def _work_through(jobs: list[Job], workers: int, progress: bool) -> None:
+    costs = dict(zip(jobs, expected_seconds([job.run for job in jobs]), strict=True))
+    total, done = sum(costs.values()), dict.fromkeys(jobs, 0.0)
+    workers = min(workers, len(jobs))
+    seconds = max(total / min(workers, worker_count()), *costs.values())
+    logger.info("Expect about %s on %s, %d at a time.", duration(seconds), device_name(), workers)
+    with progress_bar("study", total, shown=progress) as advance:
+
+        def on_share(job: Job, share: float) -> None:
+            done[job] = share * costs[job]
+            advance(sum(done.values()))
+
+        for outcome in run_jobs(_do, jobs, workers, on_share):
+            _conclude(outcome.job, outcome.failure)
+
+
 def _do(job: Job, report: Callable[[float], None]) -> None:
-    data = _load_once(job.source)
+    data = _load_once(*job.source)
     if data.content_hash != job.run.problem.summary["hash"]:
-        raise OffrlError(f"{job.source} changed while the study was running.")
-    import_named_module(job.env or "")
+        raise OffrlError(f"{job.source[1]} changed while the study was running.")
+    if job.env_spec:
+        gym.registry.setdefault(job.env_spec.id, job.env_spec)
     job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps))
 
 

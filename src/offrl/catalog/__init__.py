@@ -1,0 +1,38 @@
+"""From what a user calls a dataset to the dataset: a path, or a name to record or download."""
+
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+
+from offrl.catalog import builtin, downloads
+from offrl.data.dataset import Dataset
+from offrl.data.formats import minari
+from offrl.data.reading import read_dataset
+from offrl.errors import OffrlError, did_you_mean
+
+
+def load_dataset(source: str | PathLike[str]) -> Dataset:
+    """Read a file or folder, a built-in name, a D4RL name or a Minari id."""
+    return load_from(Path(), source)
+
+
+def load_from(base: Path, source: str | PathLike[str]) -> Dataset:
+    """As `load_dataset`, with paths that start at `base`."""
+    path, name = base / Path(source).expanduser(), source if isinstance(source, str) else ""
+    is_named = builtin.recognises(name) or name in downloads.D4RL_FILES
+    # A study's output folder may well share its name with a dataset.
+    if path.exists() and not (is_named and path.is_dir() and not minari.data_folder(path)):
+        return read_dataset(path)
+    if builtin.recognises(name):
+        stored = builtin.fetch(name)
+    elif is_named:
+        stored = downloads.fetch_d4rl(name)
+    # An id such as data/walk-v0 beside a folder named data is a mistyped path, not for the hub.
+    elif downloads.is_minari_id(name) and not path.parent.exists():
+        stored = downloads.fetch_minari(name)
+    else:
+        beside = [each.name for each in path.parent.glob("*")]
+        hint = did_you_mean(path.name, [*beside, *builtin.NAMES, *downloads.D4RL_FILES])
+        raise OffrlError(f"{path} does not exist, and is no name in `offrl list`.{hint}")
+    data = read_dataset(stored)
+    return replace(data, origin=replace(data.origin, name=name))

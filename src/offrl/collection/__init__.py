@@ -1,0 +1,1 @@
+"""Making datasets: training behaviour policies online, and recording them."""

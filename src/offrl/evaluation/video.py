@@ -1,0 +1,73 @@
+"""Filming one episode."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import imageio.v2 as imageio
+
+from offrl.envs.making import make_env
+from offrl.envs.task import Task
+from offrl.errors import OffrlError
+from offrl.files import built_aside
+
+MOST_FRAMES_PER_SECOND = 30
+_EXTRA = "Install offrl's video extra: `uv sync --extra video` or `pip install '.[video]'`."
+
+
+def prepare_filming(path: Path) -> None:
+    """Refuse what cannot be written, and set up drawing without a display."""
+    if path.suffix.lower() not in (".mp4", ".gif"):
+        raise OffrlError(f"{path}: a video's name must end in .mp4 or .gif.")
+    if path.is_dir():
+        raise OffrlError(f"{path} is a folder.")
+    if path.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
+        raise OffrlError(f"Writing .mp4 needs FFmpeg; .gif does not. {_EXTRA}")
+    if sys.platform == "linux" and not os.environ.get("DISPLAY"):
+        os.environ.setdefault("MUJOCO_GL", "egl")
+        os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+class _Filmed(gym.Wrapper):
+    def __init__(self, env: gym.Env, on_frame: Callable[[Any], None], stride: int) -> None:
+        super().__init__(env)
+        self.on_frame, self.stride, self.steps = on_frame, stride, 0
+
+    def step(self, action: Any) -> Any:
+        if self.steps % self.stride == 0:
+            try:
+                frame = self.env.render()
+            except gym.error.DependencyNotInstalled as error:
+                raise OffrlError(f"This environment draws with pygame. {_EXTRA}") from error
+            except Exception as error:  # OpenGL fails in many ways
+                raise OffrlError(
+                    f"Cannot draw the environment ({error}). With no display, MuJoCo needs EGL: "
+                    "on Debian, the packages libegl1 and libgl1-mesa-dri."
+                ) from error
+            self.on_frame(frame)
+        self.steps += 1
+        return self.env.step(action)
+
+
+@contextmanager
+def filmed_env(task: Task, path: Path) -> Iterator[gym.Env]:
+    """The task's environment, whose steps are written to `path` at their real speed."""
+    with make_env(task) as plain:
+        if "rgb_array" not in plain.metadata.get("render_modes", ()):
+            raise OffrlError(f"{task.env} cannot draw itself, so it cannot be filmed.")
+        rate = plain.metadata.get("render_fps") or MOST_FRAMES_PER_SECOND
+    stride = max(1, round(rate / MOST_FRAMES_PER_SECOND))
+    options: dict[str, Any] = {"fps": rate / stride, "macro_block_size": 2}
+    if path.suffix.lower() == ".gif":
+        options = {"duration": 1000 * stride / rate, "loop": 0}
+    with (
+        built_aside(path) as staging,
+        make_env(task, "rgb_array") as env,
+        imageio.get_writer(staging, mode="I", **options) as writer,
+    ):
+        yield _Filmed(env, writer.append_data, stride)

@@ -1,0 +1,56 @@
+"""How long runs will take, from their arithmetic and this machine's measured speed."""
+
+import time
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from offrl.algorithms.base import Algorithm, Spec
+from offrl.data.buffer import Buffer
+from offrl.experiment import CURVE_EPISODES, Run
+from offrl.training.arithmetic import matrix_product_flops
+from offrl.training.fitting import CURVE_POINTS
+from offrl.workers import run_jobs
+
+SHARE_OF_PEAK = 0.65
+UPDATE_OVERHEAD_SECONDS = 2e-4
+ENV_STEP_SECONDS = 3e-4
+"""Ant's; most environments are quicker."""
+START_SECONDS = 3.0
+
+
+def expected_seconds(runs: list[Run]) -> list[float]:
+    """A rough time for each run in one worker."""
+    (measured,) = run_jobs(_peak_flops, [None], 1)
+    rate, seconds = SHARE_OF_PEAK * (measured.value or 5e10), []
+    for run in runs:
+        layout, scaling = run.problem.layout, run.problem.scaling
+        spec = Spec(len(scaling.columns), len(scaling.action_low), layout.horizon)
+        update = _update_flops(run.algorithm, spec) / rate + UPDATE_OVERHEAD_SECONDS
+        curve = (CURVE_POINTS - 1) * min(CURVE_EPISODES, run.eval_episodes)
+        env_steps = (curve + run.eval_episodes) * layout.horizon if run.problem.task else 0
+        seconds.append(START_SECONDS + run.algorithm.steps * update + env_steps * ENV_STEP_SECONDS)
+    return seconds
+
+
+def _peak_flops(job: None, report: Callable[[float], None]) -> float:
+    matrix, times = jnp.ones((1024, 1024)), []
+    for _ in range(4):
+        start = time.perf_counter()
+        (matrix @ matrix).block_until_ready()
+        times.append(time.perf_counter() - start)
+    return 2 * 1024**3 / min(times)
+
+
+@cache
+def _update_flops(algorithm: Algorithm, spec: Spec) -> float:
+    def arguments() -> Any:
+        key, row, index = jax.random.key(0), jnp.zeros(1), jnp.zeros(1, jnp.int32)
+        states, actions = jnp.zeros((1, spec.observation_size)), jnp.zeros((1, spec.action_size))
+        buffer = Buffer(states, index, actions, row, row > 0, row, index, index, index)
+        return algorithm.init(key, spec), algorithm.sample(buffer, key), key
+
+    return matrix_product_flops(algorithm.update, *jax.eval_shape(arguments))
