@@ -7,6 +7,7 @@ from toys import TINY, tank_arrays, walk, write_hdf5
 import offrl
 from offrl import policy as policy_module
 from offrl.evaluation.rollout import episode_seeds
+from offrl.evaluation.video import _follow_the_body
 
 
 def train(name, data, **options):
@@ -101,3 +102,12 @@ def test_what_cannot_be_filmed_is_refused(policy, tmp_path):
         offrl.evaluate(policy, "Tank-v0", video=tmp_path / "film.gif")
     with pytest.raises(offrl.OffrlError, match=r"must end in \.mp4 or \.gif"):
         offrl.evaluate(policy, "Tank-v0", video=tmp_path / "film.txt")
+
+
+def test_the_camera_follows_the_body_and_leaves_the_physics_alone():
+    plain, filmed = (gym.make("Ant-v5") for _ in range(2))
+    _follow_the_body(filmed.unwrapped)
+    assert filmed.unwrapped.mujoco_renderer.camera_id == filmed.unwrapped.model.camera("track").id
+    plain.reset(seed=0), filmed.reset(seed=0)
+    for action in np.random.default_rng(0).uniform(-1, 1, (100, 8)):
+        np.testing.assert_array_equal(plain.step(action)[0], filmed.step(action)[0])

@@ -14,6 +14,8 @@ ABSURD = 1e6
 """As `EXTREME`, for values too far out to be measurements at all."""
 LARGEST_VALUE = 1e19
 """Its square is the largest that single precision holds."""
+SETTLING_STEPS = 4
+"""A start from rest is a jolt of its own, so jumps are looked for after this many steps."""
 JUMP = 12
 """A step this many times a column's 95th-percentile step looks like a reset."""
 
@@ -115,7 +117,8 @@ def _outliers(data: Dataset, allowed: Callable[[str, np.ndarray], Range]) -> Ite
 
 def _jumps(data: Dataset) -> Iterator[str]:
     """Resets that no flag marks. With next observations stored, reading has found them already."""
-    inside = np.flatnonzero(data.next_rows == np.arange(1, data.steps + 1))
+    is_followed = data.next_rows == np.arange(1, data.steps + 1)
+    inside = np.flatnonzero(is_followed & (data.timesteps >= SETTLING_STEPS))
     if len(inside) < 20:
         return
     observations = flatten(data.states)

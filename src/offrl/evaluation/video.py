@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,8 @@ from offrl.errors import OffrlError
 from offrl.files import built_aside
 
 MOST_FRAMES_PER_SECOND = 30
+PLANE = 0
+"""MuJoCo's number for that kind of shape."""
 _EXTRA = "Install offrl's video extra: `uv sync --extra video` or `pip install '.[video]'`."
 
 
@@ -31,6 +34,22 @@ def prepare_filming(path: Path) -> None:
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+
+
+def _follow_the_body(env: Any) -> None:
+    """MuJoCo's default camera stands still, and a good policy leaves its view in a second."""
+    if not hasattr(env, "mujoco_renderer"):
+        return
+    model = env.model
+    for camera in range(model.ncam):
+        if model.camera(camera).name == "track":
+            env.mujoco_renderer.camera_id = camera
+            # Draw the floor without end, as physics treats it; shadows cost most of a frame.
+            floors = model.geom_type == PLANE
+            model.mat_texrepeat[model.geom_matid[floors]] = 0.5
+            model.mat_texuniform[model.geom_matid[floors]] = True
+            model.geom_size[floors, :2] = 0
+            model.light_castshadow[:] = model.mat_reflectance[:] = 0
 
 
 class _Filmed(gym.Wrapper):
@@ -65,9 +84,12 @@ def filmed_env(task: Task, path: Path) -> Iterator[gym.Env]:
     options: dict[str, Any] = {"fps": rate / stride, "macro_block_size": 2}
     if path.suffix.lower() == ".gif":
         options = {"duration": 1000 * stride / rate, "loop": 0}
+    # FFmpeg is started by fork and exec, which JAX's threads do not disturb.
+    warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, "subprocess")
     with (
         built_aside(path) as staging,
         make_env(task, "rgb_array") as env,
         imageio.get_writer(staging, mode="I", **options) as writer,
     ):
+        _follow_the_body(env.unwrapped)
         yield _Filmed(env, writer.append_data, stride)
