@@ -43,9 +43,11 @@ def ant_sized_arrays(steps: int = 200_000) -> dict[str, np.ndarray]:
     }
 
 
-def our_side(name: str, data: offrl.Dataset) -> tuple[Callable[[], float], int]:
+def our_side(
+    name: str, data: offrl.Dataset, preset: str = "paper", settings: dict | None = None
+) -> tuple[Callable[[], float], int]:
     """A function that times the real training loop, and the arithmetic that one update needs."""
-    algorithm, key = configure(name, "paper"), jax.random.key(0)
+    algorithm, key = configure(name, preset, settings), jax.random.key(0)
     prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
     state = initial_state(algorithm, prepared.spec, 0)
     batch = algorithm.sample(prepared.buffer, key)

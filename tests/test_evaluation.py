@@ -20,8 +20,8 @@ def policy():
 
 
 def test_batched_episodes_equal_those_played_one_by_one(policy, monkeypatch):
-    calls, act = [], policy_module._act
-    monkeypatch.setattr(policy_module, "_act", lambda *given: calls.append(1) or act(*given))
+    calls, act = [], policy_module._compiled
+    monkeypatch.setattr(policy_module, "_compiled", lambda *given: calls.append(1) or act(*given))
     outcome = offrl.evaluate(policy, "Tank-v0", episodes=4, seed=5)
     assert len(calls) == 20
     for seed, expected in zip(episode_seeds(5, 4), outcome.returns, strict=True):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from offrl.study.statistics import (
+from offrl.statistics import (
     clearly_above,
     interquartile_mean,
     mean_estimate,

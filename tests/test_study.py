@@ -158,6 +158,6 @@ def test_the_builtin_studies_are_valid_and_name_known_datasets():
     from offrl.catalog import builtin, downloads
 
     studies = {name: read_study(path) for name, path in builtin_studies().items()}
-    assert set(studies) == {"ant", "ant-paper", "ant-quick"}
-    assert all(map(builtin.recognises, studies["ant"].datasets + studies["ant-quick"].datasets))
-    assert set(studies["ant-paper"].datasets) <= set(downloads.D4RL_FILES)
+    assert set(studies.pop("ant-paper").datasets) <= set(downloads.D4RL_FILES)
+    assert {"ant", "ant-quick", "convformer", "context-length"} <= set(studies)
+    assert all(builtin.recognises(name) for study in studies.values() for name in study.datasets)

@@ -9,10 +9,14 @@ import h5py
 import numpy as np
 
 LEVEL, STEPS = 5000.0, 20
+SEQUENCE = {"width": 16, "blocks": 1, "context": 3, "batch_size": 32, "action_tokens": True}
 TINY = {
     "bc": {"hidden": (32, 32)},
     "filtered-bc": {"hidden": (32, 32)},
-    "dt": {"width": 16, "blocks": 1, "context": 3, "batch_size": 32, "action_tokens": True},
+    **dict.fromkeys(("dt", "dc", "dt-learned-attention", "odt", "odc"), SEQUENCE),
+    "dc-hybrid": SEQUENCE | {"blocks": 2},
+    "ds4": {"width": 16, "blocks": 1, "batch_size": 160, "action_tokens": True},
+    "rvs": {"hidden": (32, 32)},
     "cql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},
     "iql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},
 }

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from offrl.algorithms import register_algorithm
+    from offrl.analysis.page import analyze
     from offrl.catalog import load_dataset
     from offrl.collection.collecting import collect, record
     from offrl.data.dataset import Dataset
     from offrl.errors import OffrlError
     from offrl.evaluation.rollout import Evaluation, evaluate
     from offrl.experiment import train
+    from offrl.finetuning import finetune
     from offrl.policy import Policy, load_policy
     from offrl.study.report import write_report
     from offrl.study.running import run_study
@@ -20,8 +22,10 @@ __all__ = [
     "Evaluation",
     "OffrlError",
     "Policy",
+    "analyze",
     "collect",
     "evaluate",
+    "finetune",
     "load_dataset",
     "load_policy",
     "record",
@@ -37,8 +41,10 @@ _MODULES = {
     "Evaluation": "evaluation.rollout",
     "OffrlError": "errors",
     "Policy": "policy",
+    "analyze": "analysis.page",
     "collect": "collection.collecting",
     "evaluate": "evaluation.rollout",
+    "finetune": "finetuning",
     "load_dataset": "catalog",
     "load_policy": "policy",
     "record": "collection.collecting",

@@ -15,7 +15,7 @@ import jax
 
 from offrl.algorithms import configure
 from offrl.algorithms.base import Algorithm
-from offrl.catalog import load_dataset
+from offrl.catalog import as_dataset
 from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values, summarise
 from offrl.data.rewards import RewardScheme
@@ -27,8 +27,7 @@ from offrl.evaluation.rollout import episode_seeds, roll_out
 from offrl.policy import Description, Policy, load_policy
 from offrl.progress import progress_bar
 from offrl.runs import Record, RunFolder
-from offrl.training.fitting import fit
-from offrl.training.loop import DivergedError
+from offrl.training.fitting import failing_on_divergence, fit
 from offrl.training.preparation import prepare
 
 CURVE_EPISODES = 4
@@ -46,6 +45,7 @@ class Problem:
     layout: Layout
     task: Task | None
     cut_short_rule: str
+    source: str | None
 
     @classmethod
     def of(
@@ -77,7 +77,7 @@ class Problem:
         elif references:
             raise OffrlError("Reference returns need an environment to score in. Give one.")
         rule = "returns used as logged" if data.whole.all() else "kept, but not ranked by return"
-        return cls(summary, scaling, layout, task, rule)
+        return cls(summary, scaling, layout, task, rule, data.source)
 
     def log_warnings(self) -> None:
         notes = [*self.summary["warnings"], *(self.task.notes if self.task else ())]
@@ -108,9 +108,9 @@ class Run:
             "seed": self.seed,
             "eval_episodes": self.eval_episodes,
             "data": problem.summary | {"cut_short_rule": problem.cut_short_rule},
+            "source": problem.source,
             "task": asdict(problem.task) if problem.task else None,
-            "versions": {"python": platform.python_version()}
-            | {name: version(name) for name in PACKAGES},
+            "versions": package_versions(),
         }
 
     def execute(self, data: Dataset, folder: RunFolder, on_step: Callable[[int], None]) -> Policy:
@@ -126,6 +126,8 @@ class Run:
             reward=self.reward,
             reward_unit=prepared.reward_unit,
             target_return=prepared.target_return,
+            return_range=prepared.return_range,
+            goal=prepared.goal,
             task=task,
         )
 
@@ -139,8 +141,7 @@ class Run:
             if folder.is_done:
                 logger.info("%s is already trained.", folder.path)
                 return load_policy(folder.path)
-            folder.result_file.unlink(missing_ok=True)  # an earlier failure is being retried
-            try:
+            with failing_on_divergence(folder):
                 actor, seconds = fit(
                     self.algorithm,
                     prepared,
@@ -149,19 +150,22 @@ class Run:
                     assess=assess if task else None,
                     on_step=on_step,
                 )
-            except DivergedError as error:
-                # Resuming would only diverge again, so the folder is free for other settings.
-                folder.checkpoint_file.unlink(missing_ok=True)
-                folder.fail(str(error))
-                raise
             policy = Policy(self.algorithm, actor, scaling, about)
-            policy.save(folder.policy_file)
-            result = {"status": "done", "train_seconds": seconds, "device": device_name()}
-            if task:
-                seeds = episode_seeds(self.seed, self.eval_episodes)
-                result |= roll_out(policy, task, seeds).to_dict()
-            folder.finish(result)
+            conclude(folder, policy, seconds, self.eval_episodes)
             return policy
+
+
+def conclude(folder: RunFolder, policy: Policy, seconds: float, episodes: int) -> None:
+    """Save the final policy, score it if it has a task, and mark the run done."""
+    policy.save(folder.policy_file)
+    result = {"status": "done", "train_seconds": seconds, "device": device_name()}
+    if task := policy.about.task:
+        result |= roll_out(policy, task, episode_seeds(policy.about.seed, episodes)).to_dict()
+    folder.finish(result)
+
+
+def package_versions() -> dict[str, str]:
+    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
 def device_name() -> str:
@@ -188,16 +192,10 @@ def train(
     With `out`, the run is kept in that folder, and the same call resumes it. With an environment,
     given or named by the data, the folder also gets a learning curve and a final score.
     """
-    chosen = dict(settings or {})
-    if steps is not None and str(chosen.setdefault("steps", steps)) != str(steps):
-        raise OffrlError(f"steps is given twice: {steps} and {chosen['steps']}.")
-    method = configure(algorithm, preset, chosen)
+    method = configure(algorithm, preset, settings, steps)
     seed = require_count("seed", seed, least=0)
     eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
-    if isinstance(data, str | PathLike):
-        data = load_dataset(data)
-    elif not isinstance(data, Dataset):
-        raise OffrlError("data must be a path, a name or a Dataset; see Dataset.from_arrays.")
+    data = as_dataset(data)
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
     problem.log_warnings()

@@ -1,7 +1,8 @@
 """A trained policy: raw observations in, raw actions out, in one self-contained file."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,9 @@ class Description:
     reward: RewardScheme
     reward_unit: float
     target_return: float | None
+    return_range: tuple[float, float]
+    """The data's lowest and highest return, under the reward scheme."""
+    goal: list[float] | None
     task: Task | None
 
 
@@ -45,13 +49,36 @@ class Policy:
     scaling: Scaling
     about: Description
 
-    def start(self, target_return: float | None = None) -> "Episode":
+    def start(
+        self, target_return: float | None = None, *, target: ArrayLike | None = None
+    ) -> "Episode":
         """Begin an episode.
 
-        A sequence policy aims for `target_return`, counted in the reward that it was trained on;
-        by default the best in its data.
+        A policy that aims for a return takes `target_return`, counted in the reward that it was
+        trained on. One that aims for a goal takes `target`: an observation, or several of which
+        the last counts. Both default to those of the best episode in its data.
         """
-        return Episode(Episodes(self, 1, target_return))
+        return Episode(Episodes(self, 1, target_return, target=target))
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """One of the algorithm's acting functions, compiled, on this policy's actor."""
+        return _compiled(self.algorithm, method, *self._flat_actor, *arguments)
+
+    @cached_property
+    def _flat_actor(self) -> tuple[list[jax.Array], Any]:
+        return jax.tree.flatten(self.actor)  # once, since it takes longer than the network does
+
+    def checked_observation(self, observation: Any) -> np.ndarray:
+        layout = self.about.layout
+        values = as_logged(observation, layout)
+        if values.shape != layout.observation_shape:
+            raise OffrlError(
+                f"The observation has shape {values.shape}, but this policy was trained on "
+                f"{layout.observation_shape}."
+            )
+        if not (finite := np.isfinite(values)).all():
+            raise OffrlError(f"The observation is not finite at column {finite.argmin()}.")
+        return values
 
     def save(self, path: str | PathLike[str]) -> None:
         scaling = {f"scaling.{name}": array for name, array in asdict(self.scaling).items()}
@@ -79,34 +106,47 @@ def load_policy(path: str | PathLike[str]) -> Policy:
         return Policy(algorithm, restore(state.actor, arrays, "actor"), scaling, about)
 
 
-@partial(jax.jit, static_argnums=0)
-def _act(algorithm: Algorithm, actor: Any, windows: Windows) -> jax.Array:
-    return algorithm.act(actor, windows)
+@partial(jax.jit, static_argnums=(0, 1, 3))
+def _compiled(
+    algorithm: Algorithm, method: str, leaves: Any, structure: Any, *arguments: Any
+) -> Any:
+    return getattr(algorithm, method)(jax.tree.unflatten(structure, leaves), *arguments)
 
 
 class Episodes:
     """Several episodes in step with each other, so that one network call serves them all."""
 
-    def __init__(self, policy: Policy, count: int, target_return: float | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        count: int,
+        target_return: float | np.ndarray | None = None,
+        *,
+        target: ArrayLike | None = None,
+    ) -> None:
         about, shape = policy.about, (count, policy.algorithm.history)
         if target_return is None:
             target_return = about.target_return
         elif about.target_return is None:
-            raise OffrlError(f"{about.algorithm} takes no target return; sequence models do.")
-        elif not np.isfinite(target_return):
+            raise OffrlError(f"This {about.algorithm} policy takes no target return.")
+        elif not np.isfinite(target_return).all():
             raise OffrlError(f"The target return must be finite, not {target_return}.")
-        self.policy, self.target_return = policy, target_return
-        self.return_to_go = np.full(count, target_return or 0.0, np.float64)
+        self.policy, self.step = policy, 0
+        self.return_to_go = np.zeros(count) + (0.0 if target_return is None else target_return)
         self.earned = np.zeros(count)
-        self.step = 0
+        self.memory = self.critic_memory = policy.algorithm.fresh_memory(policy.actor, count)
+        self.predicted_returns: np.ndarray | None = None
         history: list[Any] = [  # on the host, where it can be shifted in place
             np.zeros((*shape, about.spec.observation_size), np.float32),
             np.zeros((*shape, about.spec.action_size), np.float32),
             np.zeros(shape, np.float32),
             np.zeros(shape, np.int32),
             np.zeros(shape, bool),
+            _goals(policy, target, shape),
         ]
         self.windows: Any = Windows(*history)
+        self.decide: Callable[[Windows], jax.Array] = self._policys_own
+        """Gives the actions in [-1, 1]. Exploring and analysing put their own function here."""
 
     def act(self, observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         """One action per episode. `rewards` are the environment's, for the previous actions."""
@@ -121,13 +161,37 @@ class Episodes:
             self.step,
             True,
         )
-        for column, value in zip(self.windows, newest, strict=True):
+        for column, value in zip(self.windows, newest, strict=False):  # goals stay as they are
             column[:, :-1] = column[:, 1:]
             column[:, -1] = value
-        actions = np.asarray(_act(policy.algorithm, policy.actor, self.windows))
-        self.windows.actions[:, -1] = actions
+        if getattr(policy.algorithm, "return_head", False):
+            predicted, self.critic_memory = policy.call(
+                "predict_return", self.windows, self.critic_memory
+            )
+            self.predicted_returns = np.asarray(predicted, np.float64) * about.reward_unit
+        actions = self.windows.actions[:, -1] = np.asarray(self.decide(self.windows))
         self.step += 1
         return policy.scaling.decode_actions(actions).reshape(-1, *about.layout.action_shape)
+
+    def _policys_own(self, windows: Windows) -> jax.Array:
+        actions, self.memory = self.policy.call("act", windows, self.memory)
+        return actions
+
+
+def _goals(policy: Policy, target: Any, shape: tuple[int, int]) -> np.ndarray | None:
+    about = policy.about
+    if about.goal is None:
+        if target is not None:
+            raise OffrlError(
+                f"This {about.algorithm} policy takes no goal; rvs with condition=goal does."
+            )
+        return None
+    if target is None:
+        target = np.reshape(about.goal, about.layout.observation_shape)
+    elif np.ndim(target) == len(about.layout.observation_shape) + 1 and len(target):
+        target = target[-1]
+    goal = policy.scaling.encode_observations(policy.checked_observation(target)[None])
+    return np.tile(goal, (*shape, 1))
 
 
 class Episode:
@@ -138,9 +202,15 @@ class Episode:
 
     @property
     def return_to_go(self) -> float | None:
-        """What a sequence policy still aimed for at its last action."""
-        aims = self._episodes.target_return is not None
+        """What a policy that aims for a return still lacked at its last action."""
+        aims = self._episodes.policy.about.target_return is not None
         return float(self._episodes.return_to_go[0]) if aims else None
+
+    @property
+    def predicted_return(self) -> float | None:
+        """With a return head: the return-to-go that it expects from the last observation."""
+        predicted = self._episodes.predicted_returns
+        return None if predicted is None else float(predicted[0])
 
     def act(
         self, observation: ArrayLike | dict[str, Any], reward: float | None = None
@@ -150,15 +220,7 @@ class Episode:
         `reward` is the environment's own for the previous action, whatever scheme the policy
         was trained on. Left out, it counts as 0.
         """
-        layout = self._episodes.policy.about.layout
-        values = as_logged(observation, layout)
-        if values.shape != layout.observation_shape:
-            raise OffrlError(
-                f"The observation has shape {values.shape}, but this policy was trained on "
-                f"{layout.observation_shape}."
-            )
-        if not (finite := np.isfinite(values)).all():
-            raise OffrlError(f"The observation is not finite at column {finite.argmin()}.")
+        values = self._episodes.policy.checked_observation(observation)
         rewards = np.array(0.0 if reward is None else reward, np.float64).reshape(1)
         if not np.isfinite(rewards[0]):
             raise OffrlError(f"The reward must be finite, not {reward}.")

@@ -129,6 +129,7 @@ def identity(record: Record) -> Record:
         **{key: record[key] for key in ("algorithm", "seed", "eval_episodes")},
         "reward": record["reward"]["name"],
         "data hash": record["data"]["hash"],
+        "fine-tuned from": record.get("finetuned_from"),
         "env": task.get("env"),
         "env settings": task.get("kwargs"),
         "time limit": task.get("max_episode_steps"),

@@ -36,7 +36,7 @@ def restore(template: Any, arrays: Mapping[str, np.ndarray], prefix: str) -> Any
 
 def write_arrays(path: Path, arrays: Arrays, description: dict[str, Any]) -> None:
     # One metadata key, since safetensors writes several in random order.
-    text = json.dumps(stamped(description) | {"checksum": _checksum(arrays)})
+    text = json.dumps(stamped(description) | {"checksum": checksum(arrays)})
     write_atomically(path, save(arrays, metadata={"offrl": text}))
 
 
@@ -48,7 +48,7 @@ def read_arrays(path: Path) -> tuple[Arrays, dict[str, Any]]:
     except (SafetensorError, KeyError, ValueError) as error:
         raise OffrlError(f"{path} is damaged, or not offrl's ({error}).") from error
     require_known_format(description, path)
-    if description.get("checksum") != _checksum(arrays):
+    if description.get("checksum") != checksum(arrays):
         raise OffrlError(f"{path} is damaged: its arrays do not match their checksum.")
     return arrays, description
 
@@ -57,7 +57,7 @@ def _name(prefix: str, path: Any) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
 
 
-def _checksum(arrays: Arrays) -> int:
+def checksum(arrays: Arrays) -> int:
     total = 0
     for name in sorted(arrays):
         total = zlib.crc32(arrays[name].tobytes(), total)

@@ -10,14 +10,19 @@ from offrl.errors import OffrlError, unknown_name
 if TYPE_CHECKING:
     from offrl.algorithms.base import Algorithm
 
-PRESETS = ("fast", "paper")
-
 _REGISTRY: "dict[str, str | type[Algorithm]]" = {
     "bc": "offrl.algorithms.bc:BC",
     "filtered-bc": "offrl.algorithms.bc:FilteredBC",
     "dt": "offrl.algorithms.dt:DT",
     "cql": "offrl.algorithms.cql:CQL",
     "iql": "offrl.algorithms.iql:IQL",
+    "dc": "offrl.algorithms.dc:DC",
+    "dc-hybrid": "offrl.algorithms.dc:HybridDC",
+    "dt-learned-attention": "offrl.algorithms.dt:LearnedAttentionDT",
+    "ds4": "offrl.algorithms.ds4:DS4",
+    "rvs": "offrl.algorithms.rvs:RvS",
+    "odt": "offrl.algorithms.odt:ODT",
+    "odc": "offrl.algorithms.odt:ODC",
 }
 _REGISTRY.update({each.name: each.value for each in entry_points(group="offrl.algorithms")})
 
@@ -41,9 +46,10 @@ def algorithm_type(name: str) -> "type[Algorithm]":
 
 
 def configure(
-    name: str, preset: str = "fast", settings: Mapping[str, Any] | None = None
+    name: str,
+    preset: str = "fast",
+    settings: Mapping[str, Any] | None = None,
+    steps: int | None = None,
 ) -> "Algorithm":
     """The method `name` with a preset's settings, and `settings` over them."""
-    if preset not in PRESETS:
-        raise unknown_name("preset", preset, PRESETS)
-    return algorithm_type(name).configured(name, preset, settings or {})
+    return algorithm_type(name).configured(name, preset, settings, steps)

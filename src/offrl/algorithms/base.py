@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
@@ -11,8 +11,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from offrl.data.buffer import Buffer, Windows
 from offrl.data.dataset import Dataset
-from offrl.errors import invalid_values
+from offrl.errors import OffrlError, invalid_values, unknown_name
 
+PRESETS = ("fast", "paper")
 Metrics = dict[str, Array]
 
 
@@ -22,10 +23,10 @@ def _not_a_flag(value: Any) -> Any:
     return value
 
 
-def _as_sizes(value: Any) -> Any:
-    """Layer sizes may also be written 256,256, and one layer as 256."""
+def as_list(value: Any) -> Any:
+    """A list of whole numbers may also be written 256,256, and a list of one as 256."""
     if isinstance(value, str):
-        return value.strip("[]() ").split(",")
+        return [part for part in value.strip("[]() ").split(",") if part]
     return [value] if isinstance(value, int) else value
 
 
@@ -34,7 +35,7 @@ Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
 Share = Annotated[Positive, Field(le=1)]
 BelowOne = Annotated[NonNegative, Field(lt=1)]
-Sizes = Annotated[tuple[Count, ...], BeforeValidator(_as_sizes), Field(min_length=1)]
+Sizes = Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)]
 
 
 @dataclass(frozen=True)
@@ -47,14 +48,14 @@ class Spec:
     """The longest episode's length."""
     reward_mean: float = 0.0
     terminal_share: float = 0.0
+    binary_returns: bool = False
+    """Every return-to-go is 0 or 1."""
+    columns: tuple[int, ...] = ()
+    """Which of the data's observation columns the networks see."""
 
 
-class Algorithm(BaseModel, ABC):
-    """A method's settings, and pure functions of them.
-
-    Fields default to the published values, which are the `paper` preset. The training state is
-    any pytree of arrays with an `actor` attribute, which is all that acting needs.
-    """
+class Settings(BaseModel):
+    """Checked, hashable settings. Fields default to the published values, the `paper` preset."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
@@ -62,19 +63,33 @@ class Algorithm(BaseModel, ABC):
 
     fast: ClassVar[Mapping[str, Any]] = {}
     """The settings in which the `fast` preset differs."""
-    conditions_on_return: ClassVar[bool] = False
+
+    @classmethod
+    def configured(
+        cls, name: str, preset: str, settings: Mapping[str, Any] | None, steps: int | None = None
+    ) -> Self:
+        if preset not in PRESETS:
+            raise unknown_name("preset", preset, PRESETS)
+        chosen = dict(settings or {})
+        if steps is not None and str(chosen.setdefault("steps", steps)) != str(steps):
+            raise OffrlError(f"steps is given twice: {steps} and {chosen['steps']}.")
+        try:
+            return cls(**{**(cls.fast if preset == "fast" else {}), **chosen})
+        except ValidationError as error:
+            raise invalid_values(f"{name} setting", error, cls.model_fields) from None
+
+
+class Algorithm(Settings, ABC):
+    """A method's settings, and pure functions of them.
+
+    The training state is any pytree of arrays with an `actor` attribute, which is all that acting
+    needs.
+    """
 
     steps: Count = 1_000_000
     """Gradient updates."""
     batch_size: Count = 256
     """Examples per update."""
-
-    @classmethod
-    def configured(cls, name: str, preset: str, settings: Mapping[str, Any]) -> Self:
-        try:
-            return cls(**{**(cls.fast if preset == "fast" else {}), **settings})
-        except ValidationError as error:
-            raise invalid_values(f"{name} setting", error, cls.model_fields) from None
 
     @abstractmethod
     def init(self, key: PRNGKeyArray, spec: Spec) -> Any:
@@ -101,6 +116,17 @@ class Algorithm(BaseModel, ABC):
         """How many steps `act` is shown."""
         return 1
 
-    def act(self, actor: Any, windows: Windows) -> Float[Array, "batch action"]:
-        """The action in [-1, 1] for each window's last step."""
-        return actor(windows.observations[:, -1])
+    @property
+    def aim(self) -> Literal["return", "goal"] | None:
+        """What the policy is told to achieve when an episode starts."""
+        return None
+
+    def fresh_memory(self, actor: Any, count: int) -> Any:
+        """What `act` carries from step to step, at the start of `count` episodes."""
+        return None
+
+    def act(
+        self, actor: Any, windows: Windows, memory: Any
+    ) -> tuple[Float[Array, "batch action"], Any]:
+        """The action in [-1, 1] for each window's last step, and the memory for the next."""
+        return actor(windows.observations[:, -1]), memory

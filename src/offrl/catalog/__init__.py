@@ -16,13 +16,21 @@ def load_dataset(source: str | PathLike[str]) -> Dataset:
     return load_from(Path(), source)
 
 
+def as_dataset(data: Dataset | str | PathLike[str]) -> Dataset:
+    if isinstance(data, str | PathLike):
+        return load_dataset(data)
+    if not isinstance(data, Dataset):
+        raise OffrlError("data must be a path, a name or a Dataset; see Dataset.from_arrays.")
+    return data
+
+
 def load_from(base: Path, source: str | PathLike[str]) -> Dataset:
     """As `load_dataset`, with paths that start at `base`."""
     path, name = base / Path(source).expanduser(), source if isinstance(source, str) else ""
     is_named = builtin.recognises(name) or name in downloads.D4RL_FILES
     # A study's output folder may well share its name with a dataset.
     if path.exists() and not (is_named and path.is_dir() and not minari.data_folder(path)):
-        return read_dataset(path)
+        return replace(read_dataset(path), source=str(path.resolve()))
     if builtin.recognises(name):
         stored = builtin.fetch(name)
     elif is_named:
@@ -35,4 +43,4 @@ def load_from(base: Path, source: str | PathLike[str]) -> Dataset:
         hint = did_you_mean(path.name, [*beside, *builtin.NAMES, *downloads.D4RL_FILES])
         raise OffrlError(f"{path} does not exist, and is no name in `offrl list`.{hint}")
     data = read_dataset(stored)
-    return replace(data, origin=replace(data.origin, name=name))
+    return replace(data, origin=replace(data.origin, name=name), source=name)

@@ -253,7 +253,69 @@ def collect(
         print(collecting.record(env, policy, out, size=size, seed=seed))
 
 
-@app.command(name="list", sort_key=6)
+@app.command(sort_key=6)
+def finetune(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    env: str | None = None,
+    data: str | None = None,
+    steps: int | None = None,
+    seed: int | None = None,
+    settings: Settings = None,
+) -> None:
+    """Continue an odt or odc policy online. Run it again to resume.
+
+    Parameters
+    ----------
+    run
+        The offline run's folder, which is left as it is.
+    out
+        The new run's folder.
+    env
+        A Gymnasium id; by default the run's.
+    data
+        The run's data, if it has moved.
+    steps
+        Environment steps; by default the preset's.
+    seed
+        Fixes the exploration; by default the run's seed.
+    settings
+        key=value, for any of the fine-tuning settings in `offrl list`.
+    """
+    from offrl import finetuning
+    from offrl.cli.printing import print_finetuning
+    from offrl.runs import RunFolder
+
+    chosen = _pairs(settings or [])
+    finetuning.finetune(run, out, env=env, data=data, steps=steps, seed=seed, settings=chosen)
+    print_finetuning(RunFolder(out.expanduser()))
+
+
+@app.command(sort_key=7)
+def analyze(
+    run: Path, /, *, env: str | None = None, data: str | None = None, episodes: int = 10
+) -> None:
+    """Write a page on what a sequence policy relies on.
+
+    Parameters
+    ----------
+    run
+        A run's folder, where analysis.html is written.
+    env
+        A Gymnasium id to play in; by default the run's.
+    data
+        Take attention and predicted returns from these logged episodes.
+    episodes
+        Episodes for each zeroed input, and from the data.
+    """
+    from offrl.analysis import page
+
+    print(page.analyze(run, env, data=data, episodes=episodes))
+
+
+@app.command(name="list", sort_key=8)
 def list_all() -> None:
     """List the algorithms with their settings, and the rewards, datasets and studies."""
     from offrl.cli.printing import print_catalogue

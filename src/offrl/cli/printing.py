@@ -84,6 +84,15 @@ def print_run(folder: RunFolder) -> None:
     _show(f"Trained in {result['train_seconds']:.0f} s. The policy is in {folder.path}")
 
 
+def print_finetuning(folder: RunFolder) -> None:
+    table = Table("environment steps", "mean return", "score", box=box.SIMPLE_HEAD)
+    for line in folder.metrics():
+        score = "" if line["score"] is None else f"{line['score']:.1f}"
+        table.add_row(f"{line['env_steps']:,}", f"{line['return_mean']:.6g}", score)
+    _show(table, "On fresh episodes:")
+    print_run(folder)
+
+
 def print_comparison(comparison: "Comparison") -> None:
     from offrl.study.tables import rows
     from offrl.study.verdicts import verdicts_of
@@ -112,20 +121,25 @@ def print_comparison(comparison: "Comparison") -> None:
 
 
 def print_catalogue() -> None:
-    from offrl.algorithms import algorithm_names, configure
+    from offrl.algorithms import algorithm_names, algorithm_type
     from offrl.algorithms.sac import SAC
     from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
+    from offrl.finetuning import Finetuning
     from offrl.study.grid import builtin_studies
 
-    for name in algorithm_names():
-        fast, paper = (configure(name, preset) for preset in ("fast", "paper"))
+    methods: dict[str, Any] = {
+        f"{name}: {algorithm_type(name).__doc__}": algorithm_type(name)
+        for name in algorithm_names()
+    }
+    for title, settings in {**methods, "`offrl finetune`": Finetuning}.items():
+        fast, paper = (settings.configured(title, preset, {}) for preset in ("fast", "paper"))
         table = Table("setting", "fast", "paper", "meaning", box=box.SIMPLE_HEAD)
         table.columns[0].no_wrap = True
-        for key, field in type(fast).model_fields.items():
+        for key, field in settings.model_fields.items():
             values = (_setting(getattr(each, key)) for each in (fast, paper))
             table.add_row(key, *values, field.description)
-        _show(f"{name}: {type(fast).__doc__}", table)
+        _show(title, table)
     agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
     for key, field in SAC.model_fields.items():
         agent.add_row(key, _setting(field.default), field.description)

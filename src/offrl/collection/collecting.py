@@ -52,8 +52,7 @@ def collect(
 
     The same call resumes, and one with more `steps` trains on. Returns each quality's folder.
     """
-    given = dict(settings or {}) | ({} if steps is None else {"steps": steps})
-    agent, workers = SAC.configured("collect", "paper", given), worker_count(workers)
+    agent, workers = SAC.configured("collect", "paper", settings, steps), worker_count(workers)
     task, folder = _task(env, size, seed), Path(out).expanduser()
     if medium_return is not None and not np.isfinite(medium_return):
         raise OffrlError(f"The medium return must be finite, not {medium_return}.")

@@ -1,7 +1,9 @@
 """The data on the device, and the batches gathered from it inside the compiled step."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,9 +29,10 @@ class Windows(NamedTuple):
     returns_to_go: Float[Array, "batch context"]
     timesteps: Int[Array, "batch context"]
     real: Bool[Array, "batch context"]
+    goals: Float[Array, "batch context observation"] | None = None
 
 
-class Buffer(NamedTuple):
+class Buffer(eqx.Module):
     """A dataset in the networks' units."""
 
     states: Float[Array, "state observation"]
@@ -41,7 +44,9 @@ class Buffer(NamedTuple):
     timesteps: Int[Array, " step"]
     last_rows: Int[Array, " step"]
     eligible: Int[Array, " row"]
-    """The rows that batches are drawn from."""
+    eligible_count: Int[Array, ""]
+    """Batches are drawn from the rows in this much of `eligible`; the rest is padding."""
+    horizon: int = eqx.field(static=True)
 
     @classmethod
     def build(
@@ -60,7 +65,21 @@ class Buffer(NamedTuple):
             timesteps=jnp.asarray(data.timesteps, jnp.int32),
             last_rows=jnp.asarray(data.per_row(data.last_rows), jnp.int32),
             eligible=jnp.asarray(np.flatnonzero(eligible), jnp.int32),
+            eligible_count=jnp.int32(eligible.sum()),
+            horizon=int(data.lengths.max()),
         )
+
+    def padded(self, rows: int, horizon: int) -> "Buffer":
+        """The same data at a fixed size, so that changing episodes need no compiling again."""
+
+        def pad(array: Array) -> Array:
+            if array.ndim == 0:
+                return array
+            return jnp.asarray(
+                np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
+            )
+
+        return replace(jax.tree.map(pad, self), horizon=horizon)
 
     def transitions(self, size: int, *, key: PRNGKeyArray) -> Transitions:
         rows = self._draw(size, key)
@@ -72,7 +91,9 @@ class Buffer(NamedTuple):
             next_observations=self.states[self.next_rows[rows]],
         )
 
-    def windows(self, size: int, context: int, *, key: PRNGKeyArray) -> Windows:
+    def windows(
+        self, size: int, context: int, *, key: PRNGKeyArray, with_goals: bool = False
+    ) -> Windows:
         """Windows from uniform starts; one that meets its episode's end is shorter."""
         starts = self._draw(size, key)
         ends = jnp.minimum(starts + context - 1, self.last_rows[starts])
@@ -85,15 +106,26 @@ class Buffer(NamedTuple):
             returns_to_go=jnp.where(real, self.returns_to_go[rows], 0),
             timesteps=jnp.where(real, self.timesteps[rows], 0),
             real=real,
+            goals=self._later_states(rows, jax.random.fold_in(key, 1)) if with_goals else None,
         )
 
+    def _later_states(self, rows: Array, key: PRNGKeyArray) -> Array:
+        """For each row, the state that it or a later step of its episode reached."""
+        later = jax.random.randint(key, rows.shape, rows, self.last_rows[rows] + 1)
+        return self.states[self.next_rows[later]]
+
     def _draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
-        return self.eligible[jax.random.randint(key, (size,), 0, len(self.eligible))]
+        return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
 
 
 def returns_to_go(data: Dataset, rewards: np.ndarray) -> np.ndarray:
     """Each row's reward plus all later ones in its episode, undiscounted."""
     return data.per_row(data.per_episode(rewards)) - data.running_sum(rewards) + rewards
+
+
+def largest_return(data: Dataset, rewards: np.ndarray) -> float:
+    """The size of the return furthest from 0, as a unit."""
+    return float(np.abs(data.per_episode(rewards)[data.whole]).max() or 1.0)
 
 
 def has_target(data: Dataset, rewards: np.ndarray) -> np.ndarray:

@@ -59,6 +59,8 @@ class Dataset:
     origin: Origin = field(default_factory=Origin)
     notes: tuple[str, ...] = ()
     """What had to be decided while reading."""
+    source: str | None = None
+    """The path or name that loads it again."""
 
     @classmethod
     def from_arrays(

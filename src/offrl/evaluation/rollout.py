@@ -1,5 +1,6 @@
 """Scoring a policy in its environment, on seeded episodes that are stepped together."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.metadata import version
@@ -85,15 +86,22 @@ def evaluate(
         prepare_filming(film)
     about = policy.about
     seed = about.seed if seed is None else require_count("seed", seed, least=0)
-    task = about.task
+    task = task_for(policy, env, reference_returns)
+    return roll_out(policy, task, episode_seeds(seed, episodes), target_return, film)
+
+
+def task_for(
+    policy: Policy, env: str | None, references: tuple[float, float] | None = None
+) -> Task:
+    """The checked task for `env`, by default the one that the policy was trained for."""
+    task, layout = policy.about.task, policy.about.layout
     name = import_named_module(env) if env else task.env if task else None
     if name is None:
-        task = own_task(about.layout, reference_returns)
-    elif task is None or task.env != name or reference_returns:
-        task = choose_task(name, about.layout, reference_returns)
-    task = checked(task, about.layout)
-    task = replace(task, notes=tuple(dict.fromkeys(task.notes)))
-    return roll_out(policy, task, episode_seeds(seed, episodes), target_return, film)
+        task = own_task(layout, references)
+    elif task is None or task.env != name or references:
+        task = choose_task(name, layout, references)
+    task = checked(task, layout)
+    return replace(task, notes=tuple(dict.fromkeys(task.notes)))
 
 
 def episode_seeds(seed: int, count: int, stream: int = 0) -> list[int]:
@@ -108,19 +116,26 @@ def roll_out(
     target_return: float | None = None,
     film: Path | None = None,
 ) -> Evaluation:
-    returns, lengths = [], []
+    returns: list[float] = []
+    lengths: list[int] = []
     for first in range(0, len(seeds), MOST_AT_ONCE):
         group = seeds[first : first + MOST_AT_ONCE]
         actors = Episodes(policy, len(group), target_return)
-        totals, steps = _run_together(actors, task, group, None if first else film)
-        returns += totals.tolist()
-        lengths += steps.tolist()
-    return Evaluation(returns, lengths, actors.target_return, task)
+        played = run_together(actors, task, group, None if first else film)
+        returns += [float(rewards.sum()) for rewards in played]
+        lengths += map(len, played)
+    aimed = policy.about.target_return if target_return is None else target_return
+    return Evaluation(returns, lengths, aimed, task)
 
 
-def _run_together(
-    actors: Episodes, task: Task, seeds: list[int], film: Path | None
-) -> tuple[np.ndarray, np.ndarray]:
+def run_together(
+    actors: Episodes,
+    task: Task,
+    seeds: list[int],
+    film: Path | None = None,
+    on_step: Callable[[], None] = lambda: None,
+) -> list[np.ndarray]:
+    """Each episode's rewards."""
     layout = actors.policy.about.layout
     with ExitStack() as stack:
         envs = [stack.enter_context(filmed_env(task, film) if film else make_env(task))]
@@ -128,10 +143,11 @@ def _run_together(
         space: Any = envs[0].action_space
         starts = (env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True))
         observations = np.array([as_logged(start, layout) for start in starts], np.float64)
-        rewards, totals = np.zeros((2, len(envs)))
+        rewards, history = np.zeros(len(envs)), []
         steps, running = np.zeros(len(envs), int), np.ones(len(envs), bool)
         while running.any():
             actions = actors.act(observations, rewards).reshape(len(envs), *space.shape)
+            on_step()
             actions = actions.clip(space.low, space.high).astype(space.dtype)
             rewards = np.zeros(len(envs))
             for index in np.flatnonzero(running):
@@ -139,7 +155,7 @@ def _run_together(
                 observations[index], rewards[index] = as_logged(observation, layout), reward
                 steps[index] += 1
                 running[index] = not (terminated or truncated)
-            totals += rewards
-    if not np.isfinite(totals).all():
+            history.append(rewards)
+    if not np.isfinite(history).all():
         raise OffrlError(f"{task.env} gave a reward that is not finite, so there is no score.")
-    return totals, steps
+    return [column[:length] for column, length in zip(np.transpose(history), steps, strict=True)]

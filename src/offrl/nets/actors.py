@@ -18,6 +18,13 @@ def normal_log_density(standard: Array, log_deviation: Array) -> Array:
     return -0.5 * jnp.square(standard) - log_deviation - 0.5 * math.log(2 * math.pi)
 
 
+def squashed(mean: Array, log_deviation: Array, noise: Array) -> tuple[Array, Array]:
+    """tanh(mean + deviation · noise), and its log density summed over the last axis."""
+    raw = mean + jnp.exp(log_deviation) * noise
+    log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
+    return jnp.tanh(raw), (normal_log_density(noise, log_deviation) - log_slope).sum(-1)
+
+
 class DeterministicActor(eqx.Module):
     net: MLP
 
@@ -74,6 +81,4 @@ class SquashedActor(eqx.Module):
     ) -> tuple[Float[Array, "draw batch action"], Float[Array, "draw batch"]]:
         """Actions and their log densities, from standard normal `noise`."""
         mean, log_deviation = self.gaussian(observations)
-        raw = mean[None] + jnp.exp(log_deviation)[None] * noise
-        log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
-        return jnp.tanh(raw), (normal_log_density(noise, log_deviation[None]) - log_slope).sum(-1)
+        return squashed(mean[None], log_deviation[None], noise)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Literal
 
 import equinox as eqx
 import jax
@@ -31,31 +32,40 @@ class Linear(eqx.Module):
 
 
 class MLP(eqx.Module):
-    """Linear maps of the given sizes, inputs first, with ReLU between them."""
+    """Linear maps of the given sizes, inputs first, with an activation between them."""
 
     layers: list[Linear]
     normalised: bool = eqx.field(static=True)
-    """Standardise each hidden layer before its ReLU."""
+    """Standardise each hidden layer before its activation."""
+    activation: Literal["relu", "gelu"] = eqx.field(static=True)
 
     def __init__(
-        self, sizes: Sequence[int], *, key: PRNGKeyArray, normalised: bool = False
+        self,
+        sizes: Sequence[int],
+        *,
+        key: PRNGKeyArray,
+        normalised: bool = False,
+        activation: Literal["relu", "gelu"] = "relu",
     ) -> None:
-        self.normalised = normalised
+        self.normalised, self.activation = normalised, activation
         keys = jax.random.split(key, len(sizes) - 1)
         self.layers = [Linear(*pair, key=k) for pair, k in zip(pairwise(sizes), keys, strict=True)]
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         for layer in self.layers[:-1]:
-            rows = jax.nn.relu(standardised(layer(rows)) if self.normalised else layer(rows))
+            rows = self._activated(layer(rows), axis=-1)
         return self.layers[-1](rows).reshape(*x.shape[:-1], -1)
 
     def on_columns(self, x: Float[Array, "inputs batch"]) -> Float[Array, "outputs batch"]:
         """The same map with the batch last, which a CPU differentiates faster if it is long."""
         for layer in self.layers[:-1]:
-            x = layer.weight.T @ x + layer.bias[:, None]
-            x = jax.nn.relu(standardised(x, axis=0) if self.normalised else x)
+            x = self._activated(layer.weight.T @ x + layer.bias[:, None], axis=0)
         return self.layers[-1].weight.T @ x + self.layers[-1].bias[:, None]
+
+    def _activated(self, x: Array, axis: int) -> Array:
+        x = standardised(x, axis) if self.normalised else x
+        return jax.nn.relu(x) if self.activation == "relu" else jax.nn.gelu(x)
 
 
 class LayerNorm(eqx.Module):

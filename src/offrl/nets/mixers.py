@@ -1,4 +1,7 @@
-"""Token mixers: the part of a sequence block that lets a token see earlier ones."""
+"""Token mixers: the part of a sequence block that lets a token see earlier ones.
+
+Each gives the mixed tokens at the positions `outputs`, from real tokens up to their own.
+"""
 
 import math
 from typing import Protocol
@@ -12,53 +15,102 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from offrl.nets.layers import Linear, dropout
 
 Tokens = Float[Array, "batch token width"]
+Real = Bool[Array, "batch token"]
+Weights = Float[Array, "batch head output token"]
 
 
 class Mixer(Protocol):
     def __call__(
-        self,
-        tokens: Tokens,
-        real: Bool[Array, "batch token"],
-        outputs: slice,
-        *,
-        key: PRNGKeyArray | None,
-    ) -> Tokens:
-        """The mixed tokens at positions `outputs`, each from real tokens up to its own."""
+        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+    ) -> Tokens: ...
+
+
+class QueryKeyScores(eqx.Module):
+    """Attention scores that depend on the tokens."""
+
+    query: Linear
+    key: Linear
+    heads: int = eqx.field(static=True)
+
+    def __init__(self, width: int, heads: int, *, key: PRNGKeyArray) -> None:
+        self.query, self.key = (Linear(width, width, key=k) for k in jax.random.split(key))
+        self.heads = heads
+
+    def __call__(self, tokens: Tokens, outputs: slice) -> Weights:
+        queries = _by_head(self.query(tokens[:, outputs]), self.heads)
+        keys = _by_head(self.key(tokens), self.heads)
+        return jnp.einsum("bhqd,bhkd->bhqk", queries, keys) / math.sqrt(keys.shape[-1])
+
+
+class LearnedScores(eqx.Module):
+    """Attention scores that are parameters, one for each pair of slots in the window."""
+
+    table: Float[Array, "token token"]
+
+    def __init__(self, tokens: int) -> None:
+        self.table = jnp.zeros((tokens, tokens))
+
+    def __call__(self, tokens: Tokens, outputs: slice) -> Weights:
+        return self.table[None, None, outputs]
 
 
 class Attention(eqx.Module):
-    query: Linear
-    key: Linear
+    scores: QueryKeyScores | LearnedScores
     value: Linear
     output: Linear
-    heads: int = eqx.field(static=True)
     dropout_rate: float = eqx.field(static=True)
 
-    def __init__(self, width: int, heads: int, dropout_rate: float, *, key: PRNGKeyArray) -> None:
-        self.query, self.key, self.value, self.output = (
-            Linear(width, width, key=k) for k in jax.random.split(key, 4)
-        )
-        self.heads, self.dropout_rate = heads, dropout_rate
-
-    def __call__(
+    def __init__(
         self,
-        tokens: Tokens,
-        real: Bool[Array, "batch token"],
-        outputs: slice,
+        scores: QueryKeyScores | LearnedScores,
+        width: int,
+        dropout_rate: float,
         *,
-        key: PRNGKeyArray | None,
-    ) -> Tokens:
-        batch, count, width = tokens.shape
+        key: PRNGKeyArray,
+    ) -> None:
+        self.scores, self.dropout_rate = scores, dropout_rate
+        self.value, self.output = (Linear(width, width, key=k) for k in jax.random.split(key))
 
-        def by_head(x: Tokens) -> Float[Array, "batch head token part"]:
-            return x.reshape(batch, -1, self.heads, width // self.heads).swapaxes(1, 2)
-
-        queries, keys = by_head(self.query(tokens[:, outputs])), by_head(self.key(tokens))
-        scores = jnp.einsum("bhqd,bhkd->bhqk", queries, keys) / math.sqrt(width // self.heads)
-        lag = (np.arange(count)[outputs, None] - np.arange(count))[None, None]
+    def weights(self, tokens: Tokens, real: Real, outputs: slice) -> Weights:
+        positions = np.arange(tokens.shape[1])
+        lag = (positions[outputs, None] - positions)[None, None]
         # Padding sees itself, since a row with nothing to see would be NaN.
         visible = ((lag > 0) & real[:, None, None, :]) | (lag == 0)
-        weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
-        weights = dropout(weights, self.dropout_rate, key=key)
-        mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, by_head(self.value(tokens)))
-        return self.output(mixed.swapaxes(1, 2).reshape(batch, -1, width))
+        return jax.nn.softmax(jnp.where(visible, self.scores(tokens, outputs), -jnp.inf))
+
+    def __call__(
+        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+    ) -> Tokens:
+        weights = dropout(self.weights(tokens, real, outputs), self.dropout_rate, key=key)
+        values = _by_head(self.value(tokens), weights.shape[1])
+        mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, values)
+        return self.output(mixed.swapaxes(1, 2).reshape(len(tokens), -1, tokens.shape[-1]))
+
+
+def _by_head(x: Tokens, heads: int) -> Float[Array, "batch head token part"]:
+    return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
+
+
+class Convolution(eqx.Module):
+    """Causal and depthwise, with a filter bank for each kind of output token."""
+
+    filters: Float[Array, "lag kind width"]
+    bias: Float[Array, "kind width"]
+
+    def __init__(self, width: int, kinds: int, window: int, *, key: PRNGKeyArray) -> None:
+        limit = 1 / math.sqrt(window)
+        values = jax.random.uniform(key, (window + 1, kinds, width), minval=-limit, maxval=limit)
+        self.filters, self.bias = values[:-1], values[-1]
+
+    def __call__(
+        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+    ) -> Tokens:
+        (window, kinds, _), count = self.filters.shape, tokens.shape[1]
+        repeats = (count // kinds, 1)
+        padded = jnp.pad(jnp.where(real[..., None], tokens, 0), ((0, 0), (window - 1, 0), (0, 0)))
+        mixed = jnp.tile(self.bias, repeats)[None, outputs]
+        # Shifted multiply-adds: on a CPU, a depthwise lax.conv costs many times more.
+        for lag in range(min(window, count)):
+            shifted = padded[:, window - 1 - lag : window - 1 - lag + count]
+            mixed += jnp.tile(self.filters[lag], repeats)[None, outputs] * shifted[:, outputs]
+        return mixed

@@ -1,46 +1,48 @@
 """The one sequence model. Methods differ in the parts that they give it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.data.buffer import Windows
+from offrl.nets.heads import ReturnHead
 from offrl.nets.layers import MLP, LayerNorm, Linear, dropout, split
-from offrl.nets.mixers import Mixer, Tokens
+from offrl.nets.mixers import Attention, Mixer, Real, Tokens, Weights
 
-STATE_TOKEN = 1
-"""A step's tokens are its condition, its state and, optionally, its action."""
+TOKEN_KINDS = ("return", "state", "action")
+"""A step's tokens, in order. The last is optional."""
+EVERY = slice(None)
 
 
 class Block(eqx.Module):
-    """Pre-norm residual block: mix across tokens, then an MLP on each."""
+    """Pre-norm residual block: mix across tokens, then an MLP on each, if it has one."""
 
     mixer_norm: LayerNorm
     mixer: Mixer
-    mlp_norm: LayerNorm
-    mlp: MLP
+    mlp_norm: LayerNorm | None
+    mlp: MLP | None
     dropout_rate: float = eqx.field(static=True)
 
-    def __init__(self, mixer: Mixer, width: int, dropout_rate: float, *, key: PRNGKeyArray) -> None:
+    def __init__(self, mixer: Mixer, mlp: MLP | None, width: int, dropout_rate: float) -> None:
         self.mixer_norm, self.mixer = LayerNorm(width), mixer
-        self.mlp_norm, self.mlp = LayerNorm(width), MLP((width, 4 * width, width), key=key)
+        self.mlp_norm, self.mlp = (None if mlp is None else LayerNorm(width)), mlp
         self.dropout_rate = dropout_rate
 
     def __call__(
-        self,
-        tokens: Tokens,
-        real: Bool[Array, "batch token"],
-        outputs: slice,
-        *,
-        key: PRNGKeyArray | None,
+        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
     ) -> Tokens:
         mixer_key, mixed_key, mlp_key = split(key, 3)
         mixed = self.mixer(self.mixer_norm(tokens), real, outputs, key=mixer_key)
         tokens = tokens[:, outputs] + dropout(mixed, self.dropout_rate, key=mixed_key)
-        return tokens + dropout(self.mlp(self.mlp_norm(tokens)), self.dropout_rate, key=mlp_key)
+        return self.each_token(tokens, key=mlp_key)
+
+    def each_token(self, tokens: Array, *, key: PRNGKeyArray | None) -> Array:
+        if self.mlp is None or self.mlp_norm is None:
+            return tokens
+        return tokens + dropout(self.mlp(self.mlp_norm(tokens)), self.dropout_rate, key=key)
 
 
 class ReturnToGo(eqx.Module):
@@ -52,64 +54,77 @@ class ReturnToGo(eqx.Module):
         return self.embed(windows.returns_to_go[..., None])
 
 
-class DeterministicHead(eqx.Module):
-    linear: Linear
-
-    def __call__(self, features: Tokens) -> Float[Array, "batch context action"]:
-        return jnp.tanh(self.linear(features))
-
-
 class SequenceModel(eqx.Module):
-    """Predicts each step's action from that step's state token."""
+    """Gives each step features, from which the head makes that step's action."""
 
     conditioning: Callable[[Windows], Tokens]
     encoder: Callable[[Array], Tokens]
     action_embedding: Linear | None
-    timestep_embedding: Float[Array, "horizon width"]
+    joiner: Linear | None
+    """Makes one token of a step's condition, state and previous action, where tokens are joined."""
+    timestep_embedding: Float[Array, "horizon width"] | None
     input_norm: LayerNorm
     blocks: list[Block]
     output_norm: LayerNorm
-    head: Callable[[Tokens], Array]
+    head: Any
+    return_head: ReturnHead | None
     dropout_rate: float = eqx.field(static=True)
 
-    def __init__(
-        self,
-        *,
-        conditioning: Callable[[Windows], Tokens],
-        encoder: Callable[[Array], Tokens],
-        action_embedding: Linear | None,
-        mixers: Sequence[Mixer],
-        head: Callable[[Tokens], Array],
-        width: int,
-        horizon: int,
-        dropout_rate: float,
-        key: PRNGKeyArray,
-    ) -> None:
-        timestep_key, *block_keys = jax.random.split(key, len(mixers) + 1)
-        self.conditioning, self.encoder, self.head = conditioning, encoder, head
-        self.action_embedding = action_embedding
-        self.timestep_embedding = 0.02 * jax.random.normal(timestep_key, (horizon, width))
-        self.input_norm, self.output_norm = LayerNorm(width), LayerNorm(width)
-        self.blocks = [
-            Block(mixer, width, dropout_rate, key=k)
-            for mixer, k in zip(mixers, block_keys, strict=True)
-        ]
-        self.dropout_rate = dropout_rate
+    @property
+    def tokens_per_step(self) -> int:
+        return 1 if self.joiner else 2 if self.action_embedding is None else 3
 
     def __call__(self, windows: Windows, *, key: PRNGKeyArray | None = None) -> Array:
+        return self.head(self.features(windows, key=key))
+
+    def features(self, windows: Windows, *, key: PRNGKeyArray | None = None) -> Tokens:
+        input_key, *block_keys = split(key, len(self.blocks) + 1)
+        tokens, real = self._tokens(windows)
+        tokens = dropout(tokens, self.dropout_rate, key=input_key)
+        for block, block_key in zip(self.blocks[:-1], block_keys, strict=False):
+            tokens = block(tokens, real, EVERY, key=block_key)
+        # Only state tokens are read, so the last block computes no others.
+        states = (
+            EVERY if self.joiner else slice(TOKEN_KINDS.index("state"), None, self.tokens_per_step)
+        )
+        return self.output_norm(self.blocks[-1](tokens, real, states, key=block_keys[-1]))
+
+    def step(self, windows: Windows, memories: list[Array]) -> tuple[Array, list[Array]]:
+        """The newest step's features, for recurrent mixers, whose memories hold all before it."""
+        token, updated = self._tokens(windows)[0][:, -1], []
+        for block, memory in zip(self.blocks, memories, strict=True):
+            mixer: Any = block.mixer
+            mixed, memory = mixer.step(block.mixer_norm(token), memory)
+            token = block.each_token(token + mixed, key=None)
+            updated.append(memory)
+        return self.output_norm(token), updated
+
+    def attention_weights(self, windows: Windows) -> dict[int, Weights]:
+        """Of each block that has attention, by its position."""
+        (tokens, real), weights = self._tokens(windows), {}
+        for position, block in enumerate(self.blocks):
+            if isinstance(block.mixer, Attention):
+                weights[position] = block.mixer.weights(block.mixer_norm(tokens), real, EVERY)
+            tokens = block(tokens, real, EVERY, key=None)
+        return weights
+
+    def _tokens(self, windows: Windows) -> tuple[Tokens, Real]:
         parts = [self.conditioning(windows), self.encoder(windows.observations)]
         if self.action_embedding is not None:
-            parts.append(self.action_embedding(windows.actions))
-        times = self.timestep_embedding[windows.timesteps.clip(0, len(self.timestep_embedding) - 1)]
-        batch, _, width = times.shape
-        tokens = (jnp.stack(parts, axis=2) + times[:, :, None]).reshape(batch, -1, width)
-        real = jnp.repeat(windows.real, len(parts), axis=1)
+            actions = windows.actions
+            if self.joiner:
+                known = jnp.where(windows.real[..., None], actions, 0)
+                actions = jnp.pad(known[:, :-1], ((0, 0), (1, 0), (0, 0)))
+            parts.append(self.action_embedding(actions))
+        if self.joiner:
+            parts = [self.joiner(jnp.concatenate(parts, axis=-1))]
+        tokens = jnp.stack(parts, axis=2)
+        if (table := self.timestep_embedding) is not None:
+            tokens += table[windows.timesteps.clip(0, len(table) - 1)][:, :, None]
+        tokens = tokens.reshape(len(tokens), -1, tokens.shape[-1])
+        return self.input_norm(tokens), jnp.repeat(windows.real, len(parts), axis=1)
 
-        input_key, *block_keys = split(key, len(self.blocks) + 1)
-        tokens = dropout(self.input_norm(tokens), self.dropout_rate, key=input_key)
-        for block, block_key in zip(self.blocks[:-1], block_keys, strict=False):
-            tokens = block(tokens, real, slice(None), key=block_key)
-        # Only state tokens are read, so the last block computes no others.
-        states = slice(STATE_TOKEN, None, len(parts))
-        tokens = self.blocks[-1](tokens, real, states, key=block_keys[-1])
-        return self.head(self.output_norm(tokens))
+
+def without_returns(windows: Windows) -> Windows:
+    """What the return head is shown, since the return tokens hold its answer."""
+    return windows._replace(returns_to_go=jnp.zeros_like(windows.returns_to_go))

@@ -27,8 +27,8 @@ def expected_seconds(runs: list[Run]) -> list[float]:
     (measured,) = run_jobs(_peak_flops, [None], 1)
     rate, seconds = SHARE_OF_PEAK * (measured.value or 5e10), []
     for run in runs:
-        layout, scaling = run.problem.layout, run.problem.scaling
-        spec = Spec(len(scaling.columns), len(scaling.action_low), layout.horizon)
+        layout, columns = run.problem.layout, tuple(run.problem.scaling.columns.tolist())
+        spec = Spec(len(columns), len(layout.action_low), layout.horizon, columns=columns)
         update = _update_flops(run.algorithm, spec) / rate + UPDATE_OVERHEAD_SECONDS
         curve = (CURVE_POINTS - 1) * min(CURVE_EPISODES, run.eval_episodes)
         env_steps = (curve + run.eval_episodes) * layout.horizon if run.problem.task else 0
@@ -50,7 +50,9 @@ def _update_flops(algorithm: Algorithm, spec: Spec) -> float:
     def arguments() -> Any:
         key, row, index = jax.random.key(0), jnp.zeros(1), jnp.zeros(1, jnp.int32)
         states, actions = jnp.zeros((1, spec.observation_size)), jnp.zeros((1, spec.action_size))
-        buffer = Buffer(states, index, actions, row, row > 0, row, index, index, index)
+        buffer = Buffer(
+            states, index, actions, row, row > 0, row, index, index, index, index[0], spec.horizon
+        )
         return algorithm.init(key, spec), algorithm.sample(buffer, key), key
 
     return matrix_product_flops(algorithm.update, *jax.eval_shape(arguments))

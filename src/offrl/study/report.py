@@ -2,17 +2,16 @@
 
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
+from offrl import statistics
 from offrl.data.rewards import SCHEMES
 from offrl.errors import OffrlError
 from offrl.files import write_atomically
+from offrl.pages import render
 from offrl.runs import RunFolder
-from offrl.study import figures, statistics, tables
+from offrl.study import figures, tables
 from offrl.study.results import Comparison, read_comparison, setting_text
-from offrl.study.verdicts import changes_from_dense, number, verdicts_of
+from offrl.study.verdicts import changes_from_dense, verdicts_of
 
 # Each output, and words near its start by which it is known as ours.
 OUTPUTS = {
@@ -43,15 +42,8 @@ def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = Non
     write_atomically(path / "results.md", tables.as_markdown(comparison.methods, table))
     write_atomically(path / "results.tex", tables.as_latex(comparison.methods, table))
 
-    templates = Environment(
-        loader=PackageLoader("offrl.study"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"number": number, "interval": tables.interval_text, "mean": fmean}
-    page = templates.get_template("report.html").render(
+    page = render(
+        "report.html",
         title=path.resolve().name,
         study=comparison,
         verdicts=verdicts,

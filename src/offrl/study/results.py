@@ -55,7 +55,8 @@ class RunResult:
 
     @property
     def curve(self) -> list[tuple[int, float]]:
-        lines = [*self.folder.metrics(), {"step": self.record["settings"]["steps"], **self.result}]
+        lines = self.folder.metrics()
+        lines[-1:] = [last | self.result for last in lines[-1:]]
         return [(line["step"], line[self.measure]) for line in lines if self.measure in line]
 
 
@@ -190,19 +191,19 @@ def _distinctions(facts: list[Record], groups: list[Hashable]) -> list[list[str]
 
 
 def _methods(records: list[Record]) -> list[str]:
-    names = [record["algorithm"] for record in records]
+    names = [r["algorithm"] + (" finetuned" if "finetuned_from" in r else "") for r in records]
     presets = _distinctions([{"preset": record["preset"]} for record in records], [*names])
     settings = _distinctions(
         [record["settings"] for record in records],
-        [(record["algorithm"], record["preset"]) for record in records],
+        [(name, record["preset"]) for name, record in zip(names, records, strict=True)],
     )
     return [
         " ".join(
-            [record["algorithm"]]
+            [name]
             + [record[key] for key in preset]
             + [setting_text(key, record["settings"].get(key)) for key in keys]
         )
-        for record, preset, keys in zip(records, presets, settings, strict=True)
+        for name, record, preset, keys in zip(names, records, presets, settings, strict=True)
     ]
 
 

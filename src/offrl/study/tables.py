@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offrl.pages import interval_text, number
+from offrl.statistics import mean_estimate
 from offrl.study.results import Cell, Comparison
-from offrl.study.statistics import mean_estimate
-from offrl.study.verdicts import Verdict, number
+from offrl.study.verdicts import Verdict
 
 MEASURED = ("score", "return_mean", "return_max", "train_seconds")
 CAPTION = (
@@ -56,10 +57,6 @@ def rows(comparison: Comparison, verdicts: list[Verdict]) -> list[Row]:
         )
         for each in verdicts
     ]
-
-
-def interval_text(interval: tuple[float, float] | None, sign: str = "") -> str:
-    return f"[{number(interval[0], sign)}, {number(interval[1], sign)}]" if interval else ""
 
 
 def _entry(cell: Cell, method: str, verdict: Verdict) -> Entry:

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offrl.pages import number
+from offrl.statistics import Estimate, clearly_above, mean_estimate
 from offrl.study.results import Comparison
-from offrl.study.statistics import Estimate, clearly_above, mean_estimate
 
 
 @dataclass(frozen=True)
@@ -39,11 +40,6 @@ class Change:
         if low == high == 0:
             return "identical"
         return "better" if low > 0 else "worse" if high < 0 else "too close to call"
-
-
-def number(value: float, sign: str = "") -> str:
-    """One decimal, or more where small units would round to nothing."""
-    return f"{value:{sign}.1f}" if abs(value) >= 1 or value == 0 else f"{value:{sign}.2g}"
 
 
 def verdicts_of(comparison: Comparison) -> list[Verdict]:

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,18 @@ logger = logging.getLogger("offrl")
 def checkpoint_interval(trained_seconds: float) -> float:
     """Seconds of work that a crash may cost: 2 at first, and up to a minute on a long run."""
     return min(max(2.0, trained_seconds / 100), 60.0)
+
+
+@contextmanager
+def failing_on_divergence(folder: RunFolder) -> Iterator[None]:
+    folder.result_file.unlink(missing_ok=True)  # an earlier failure is being retried
+    try:
+        yield
+    except DivergedError as error:
+        # Resuming would only diverge again, so the folder is free for other settings.
+        folder.checkpoint_file.unlink(missing_ok=True)
+        folder.fail(str(error))
+        raise
 
 
 def fit(

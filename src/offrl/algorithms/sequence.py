@@ -1,0 +1,228 @@
+"""What the sequence methods share: settings, assembling the model, and the action loss.
+
+A method chooses its parts, above all the token mixer, and has only the settings that they use.
+"""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Float, PRNGKeyArray
+from pydantic import Field, model_validator
+
+from offrl.algorithms.base import Algorithm, BelowOne, Count, Metrics, NonNegative, Positive, Spec
+from offrl.algorithms.learner import Learner, Schedule, rate_schedule
+from offrl.data.buffer import Buffer, Windows, largest_return
+from offrl.data.dataset import Dataset
+from offrl.nets.heads import DeterministicHead, ReturnHead
+from offrl.nets.layers import MLP, LayerNorm, Linear
+from offrl.nets.mixers import Attention, Convolution, Mixer, QueryKeyScores
+from offrl.nets.sequence import Block, ReturnToGo, SequenceModel, without_returns
+
+LONGEST_HORIZON = 4096
+"""Later timesteps share one embedding."""
+PUBLISHED_WINDOW = 6
+PUBLISHED_RETURN_SCALE = 1000.0
+FAST: Mapping[str, Any] = {
+    "steps": 10_000,
+    "batch_size": 96,
+    "context": 3,
+    "blocks": 2,
+    "width": 64,
+    "action_tokens": False,
+    "dropout": 0.0,
+    "learning_rate": 3e-3,
+    "warmup": 200,
+    "schedule": "cosine",
+    "return_scale": "auto",
+}
+
+
+def action_loss(predicted: Float[Array, "batch context action"], windows: Windows) -> Array:
+    """Mean squared error over real steps."""
+    return jnp.square(predicted - windows.actions).mean(-1).mean(where=windows.real)
+
+
+class State(NamedTuple):
+    model: Learner[SequenceModel]
+
+    @property
+    def actor(self) -> SequenceModel:
+        return self.model.net
+
+
+class SequenceMethod(Algorithm):
+    fast: ClassVar[Mapping[str, Any]] = FAST
+    activation: ClassVar[Literal["relu", "gelu"] | None] = "relu"
+    """Of each block's MLP; None for blocks without one."""
+    joins_tokens: ClassVar[bool] = False
+
+    steps: Count = 100_000
+    """Gradient updates."""
+    batch_size: Count = 64
+    """Windows per update."""
+    context: Count = 20
+    """Steps in a window."""
+    blocks: Count = 3
+    """Residual blocks."""
+    width: Count = 128
+    """The size of a token."""
+    action_tokens: bool = True
+    """Show the model its earlier actions."""
+    timestep_embedding: bool = True
+    """Tell the model how far into the episode each step is."""
+    return_head: bool = False
+    """Also learn to predict the return-to-go, in a second pass with the returns hidden."""
+    dropout: BelowOne = 0.1
+    """The share of activations dropped in training."""
+    optimiser_kind: Literal["adamw", "lamb"] = "adamw"
+    """adamw or lamb."""
+    learning_rate: Positive = 1e-4
+    """The optimiser's learning rate."""
+    warmup: Annotated[int, Field(ge=0)] = 10_000
+    """Updates over which the learning rate rises."""
+    schedule: Schedule = "constant"
+    """The learning rate's course: constant, or cosine to 0."""
+    weight_decay: NonNegative = 1e-4
+    """The optimiser's weight decay."""
+    gradient_norm: Positive = 0.25
+    """Longer gradients are shortened to this."""
+    return_scale: Positive | Literal["auto"] = PUBLISHED_RETURN_SCALE
+    """What returns are divided by. auto is the data's largest; 0/1 schemes read 1000 as auto."""
+
+    @abstractmethod
+    def mixer(self, block: int, key: PRNGKeyArray) -> Mixer:
+        """The token mixer of the block at that position."""
+
+    def head(self, action_size: int, key: PRNGKeyArray) -> Any:
+        return DeterministicHead(Linear(self.width, action_size, key=key))
+
+    @property
+    def aim(self) -> Literal["return"]:
+        return "return"
+
+    @property
+    def history(self) -> int:
+        return self.context
+
+    @property
+    def token_kinds(self) -> int:
+        return 3 if self.action_tokens else 2
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        rate = rate_schedule(self.learning_rate, self.schedule, self.steps, self.warmup)
+        kind = {"adamw": optax.adamw, "lamb": optax.lamb}[self.optimiser_kind]
+        clip = optax.clip_by_global_norm(self.gradient_norm)
+        return optax.chain(clip, kind(rate, weight_decay=self.weight_decay))
+
+    def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
+        return data.per_row(data.whole)
+
+    def reward_unit(self, data: Dataset, rewards: np.ndarray, binary: bool) -> float:
+        if self.return_scale == "auto" or (binary and self.return_scale == PUBLISHED_RETURN_SCALE):
+            return largest_return(data, rewards)
+        return self.return_scale
+
+    def model(self, key: PRNGKeyArray, spec: Spec) -> SequenceModel:
+        keys, width = iter(jax.random.split(key, 7 + 2 * self.blocks)), self.width
+
+        def linear(inputs: int, outputs: int = width) -> Linear:
+            return Linear(inputs, outputs, key=next(keys))
+
+        def block(position: int) -> Block:
+            sizes, activation = (width, 4 * width, width), self.activation
+            mlp = MLP(sizes, key=next(keys), activation=activation) if activation else None
+            return Block(self.mixer(position, next(keys)), mlp, width, self.dropout)
+
+        times = 0.02 * jax.random.normal(next(keys), (min(spec.horizon, LONGEST_HORIZON), width))
+        return SequenceModel(
+            conditioning=ReturnToGo(linear(1)),
+            encoder=linear(spec.observation_size),
+            action_embedding=linear(spec.action_size) if self.action_tokens else None,
+            joiner=linear(self.token_kinds * width) if self.joins_tokens else None,
+            timestep_embedding=times if self.timestep_embedding else None,
+            input_norm=LayerNorm(width),
+            blocks=[block(position) for position in range(self.blocks)],
+            output_norm=LayerNorm(width),
+            head=self.head(spec.action_size, next(keys)),
+            return_head=ReturnHead(linear(width, 1), spec.binary_returns)
+            if self.return_head
+            else None,
+            dropout_rate=self.dropout,
+        )
+
+    def init(self, key: PRNGKeyArray, spec: Spec) -> Any:
+        return State(Learner.start(self.model(key, spec), self.optimiser))
+
+    def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Windows:
+        return buffer.windows(self.batch_size, self.context, key=key)
+
+    def update(self, state: Any, batch: Windows, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        def loss(model: SequenceModel) -> tuple[Array, Metrics]:
+            losses = {"action_loss": action_loss(model(batch, key=key), batch)}
+            losses |= return_losses(model, batch, key)
+            return jnp.stack(list(losses.values())).sum(), losses
+
+        model, _, metrics = state.model.descend(loss, self.optimiser)
+        return State(model), metrics
+
+    def newest_features(
+        self, model: SequenceModel, windows: Windows, memory: Any
+    ) -> tuple[Array, Any]:
+        return model.features(windows)[:, -1], memory
+
+    def act(self, actor: SequenceModel, windows: Windows, memory: Any) -> tuple[Array, Any]:
+        features, memory = self.newest_features(actor, windows, memory)
+        return actor.head(features), memory
+
+    def predict_return(
+        self, model: SequenceModel, windows: Windows, memory: Any
+    ) -> tuple[Array, Any]:
+        assert model.return_head is not None
+        features, memory = self.newest_features(model, without_returns(windows), memory)
+        return model.return_head(features), memory
+
+
+def return_losses(model: SequenceModel, windows: Windows, key: PRNGKeyArray) -> Metrics:
+    if model.return_head is None:
+        return {}
+    features = model.features(without_returns(windows), key=jax.random.fold_in(key, 1))
+    errors = model.return_head.loss(features, windows.returns_to_go)
+    return {"return_loss": errors.mean(where=windows.real)}
+
+
+class WithAttention(SequenceMethod):
+    heads: Count = 1
+    """Attention heads."""
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
+        return self
+
+    def attention(self, key: PRNGKeyArray) -> Attention:
+        scores_key, key = jax.random.split(key)
+        scores = QueryKeyScores(self.width, self.heads, key=scores_key)
+        return Attention(scores, self.width, self.dropout, key=key)
+
+
+class WithConvolution(SequenceMethod):
+    activation: ClassVar[Literal["gelu"]] = "gelu"
+
+    window: Count = PUBLISHED_WINDOW
+    """Tokens that a filter spans, its own included."""
+
+    @model_validator(mode="after")
+    def _window_fits(self) -> Self:
+        if self.window > max(PUBLISHED_WINDOW, tokens := self.token_kinds * self.context):
+            raise ValueError(f"window ({self.window}) exceeds the context's {tokens} tokens")
+        return self
+
+    def convolution(self, key: PRNGKeyArray) -> Convolution:
+        return Convolution(self.width, self.token_kinds, self.window, key=key)

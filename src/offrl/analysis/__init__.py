@@ -1,0 +1,1 @@
+"""What a trained policy relies on: the measurements, their figures and the page."""

@@ -1,0 +1,183 @@
+"""Probing a policy that aims for something: its weights, and its play with inputs changed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from offrl.data.buffer import Windows, returns_to_go
+from offrl.data.dataset import Dataset
+from offrl.envs.task import Task
+from offrl.errors import OffrlError
+from offrl.evaluation.rollout import episode_seeds
+from offrl.evaluation.tracing import Trace, to_go, trace
+from offrl.nets.mixers import Attention, Convolution
+from offrl.nets.sequence import TOKEN_KINDS, SequenceModel
+from offrl.nets.state_space import StateSpace
+from offrl.policy import Episodes, Policy
+from offrl.statistics import Estimate, mean_estimate
+
+TARGETS, EPISODES_PER_TARGET = 8, 4
+MOST_WINDOWS = 512
+LONGEST_REPLAY = 5000
+
+
+@dataclass(frozen=True)
+class Removal:
+    name: str
+    values: list[float]
+    """Per episode: the score, or the raw return without references."""
+    change: Estimate
+
+
+@dataclass
+class Analysis:
+    policy: Policy
+    task: Task | None
+    reads_data: bool
+    """Attention and predictions come from logged episodes, not the policy's own."""
+    removals: list[Removal] = field(default_factory=list)
+    """The intact policy first."""
+    steering: np.ndarray | None = None
+    """Requested and achieved returns, of shape (2, target, episode)."""
+    kinds: tuple[str, ...] = ()
+    has_attention: bool = False
+    attention: dict[int, np.ndarray] = field(default_factory=dict)
+    """By block: mean weights of shape (head, token, token)."""
+    windows_seen: int = 0
+    filters: dict[int, np.ndarray] = field(default_factory=dict)
+    """By block: mean absolute weights of shape (lag, kind); NaN where unused."""
+    predictions: np.ndarray | None = None
+    """True and predicted returns-to-go, of shape (2, step)."""
+
+    @property
+    def unit(self) -> str:
+        return "score" if self.task and self.task.reference_returns else "return"
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether a share of the intact result means anything."""
+        return self.unit == "score" and sum(self.removals[0].values) > 0
+
+    @property
+    def explained(self) -> float | None:
+        if self.predictions is None or np.ptp(self.predictions[0]) == 0:
+            return None
+        true, predicted = self.predictions
+        return float(1 - np.square(true - predicted).mean() / true.var())
+
+
+def measure(policy: Policy, task: Task | None, data: Dataset | None, episodes: int) -> Analysis:
+    analysis, traces = Analysis(policy, task, reads_data=data is not None), []
+    if task:
+        traces = _with_inputs_zeroed(analysis, task, episode_seeds(policy.about.seed, episodes))
+        if policy.about.target_return is not None:
+            _with_other_targets(analysis, task)
+    if data:
+        traces = _logged(policy, data, episodes)
+    if isinstance(model := policy.actor, SequenceModel):
+        _read_mixers(analysis, model, traces)
+        if model.return_head and traces:
+            analysis.predictions = np.hstack(
+                [(to_go(each.earned), each.predicted) for each in traces]
+            )
+    return analysis
+
+
+def zeroing(actors: Episodes, name: str) -> Episodes:
+    """Make `actors` decide with one field of their windows set to zero."""
+    decide = actors.decide
+    actors.decide = lambda windows: decide(windows._replace(**{name: 0 * getattr(windows, name)}))
+    return actors
+
+
+def _with_inputs_zeroed(analysis: Analysis, task: Task, seeds: list[int]) -> list[Trace]:
+    policy = analysis.policy
+    inputs = {"goal": "goals"} if policy.about.goal else {"returns": "returns_to_go"}
+    inputs["states"] = "observations"
+    if getattr(policy.actor, "action_embedding", None):
+        inputs["actions"] = "actions"
+    played = {"nothing": trace(Episodes(policy, len(seeds)), task, seeds)}
+    for label, name in inputs.items():
+        played[label] = trace(zeroing(Episodes(policy, len(seeds)), name), task, seeds)
+    for label, traces in played.items():
+        totals = [float(each.rewards.sum()) for each in traces]
+        values = [total if (score := task.score(total)) is None else score for total in totals]
+        intact = analysis.removals[0].values if analysis.removals else values
+        analysis.removals.append(Removal(label, values, mean_estimate(np.subtract(values, intact))))
+    return played["nothing"]
+
+
+def _with_other_targets(analysis: Analysis, task: Task) -> None:
+    """Ask for returns from the data's lowest to well above its highest."""
+    low, high = analysis.policy.about.return_range
+    asked = np.linspace(low, high + 0.4 * ((high - low) or abs(high) or 1), TARGETS)
+    asked = np.repeat(asked, EPISODES_PER_TARGET)
+    seeds = episode_seeds(analysis.policy.about.seed, EPISODES_PER_TARGET) * TARGETS
+    traces = trace(Episodes(analysis.policy, len(seeds), asked), task, seeds)
+    achieved = [each.earned.sum() for each in traces]
+    analysis.steering = np.reshape([asked, achieved], (2, TARGETS, EPISODES_PER_TARGET))
+
+
+def _logged(policy: Policy, data: Dataset, episodes: int) -> list[Trace]:
+    """Some of the data's episodes, replayed through the policy with their logged actions."""
+    about, layout = policy.about, policy.about.layout
+    shapes = data.observations.shape[1:], data.actions.shape[1:]
+    if shapes != (layout.observation_shape, layout.action_shape):
+        raise OffrlError(f"{data.origin.name} has other shapes than the policy's: {shapes}.")
+    earned, traces = about.reward.relabel(data), []
+    remaining, whole = returns_to_go(data, earned), np.flatnonzero(data.whole)
+    for number in np.random.default_rng(0).permutation(whole)[:episodes]:
+        rows = np.arange(data.offsets[number], data.offsets[number + 1])[:LONGEST_REPLAY]
+        actions = policy.scaling.encode_actions(data.actions[rows])
+        actors, predicted = Episodes(policy, 1), np.full(len(rows), np.nan)
+        logged: Any = iter(actions[:, None])
+        actors.decide = lambda windows, logged=logged: next(logged)  # type: ignore[misc]
+        for step, row in enumerate(rows):
+            actors.act(data.observations[row][None], np.zeros(1))
+            predicted[step] = (
+                np.nan if actors.predicted_returns is None else actors.predicted_returns[0]
+            )
+        observations = policy.scaling.encode_observations(data.observations[rows])
+        # What lies beyond the replayed part is folded into its last step.
+        paid = np.append(earned[rows[:-1]], remaining[rows[-1]])
+        asked = remaining[rows] / about.reward_unit
+        traces.append(Trace(observations, actions, asked, data.rewards[rows], paid, predicted))
+    return traces
+
+
+def _read_mixers(analysis: Analysis, model: SequenceModel, traces: list[Trace]) -> None:
+    analysis.kinds = ("step",) if model.joiner else TOKEN_KINDS[: model.tokens_per_step]
+    for position, block in enumerate(model.blocks):
+        if isinstance(block.mixer, Convolution):
+            weights = np.abs(block.mixer.filters).mean(-1)
+            # Weights that reach past the window, or feed no action, keep their initial values.
+            lags, kinds = np.indices(weights.shape)
+            reaches = lags <= (analysis.policy.algorithm.history - 1) * len(analysis.kinds) + kinds
+            is_read = (position < len(model.blocks) - 1) | (kinds == TOKEN_KINDS.index("state"))
+            analysis.filters[position] = np.where(reaches & is_read, weights, np.nan)
+        elif isinstance(block.mixer, StateSpace):
+            kernel = block.mixer.kernel(min(analysis.policy.about.spec.horizon, 200))
+            analysis.filters[position] = np.abs(kernel).mean(0)[:, None]
+        analysis.has_attention |= isinstance(block.mixer, Attention)
+    if analysis.has_attention and (
+        windows := _full_windows(traces, analysis.policy.algorithm.history)
+    ):
+        weights = jax.jit(SequenceModel.attention_weights)(model, windows)
+        analysis.attention = {block: np.asarray(each.mean(0)) for block, each in weights.items()}
+        analysis.windows_seen = len(windows.real)
+
+
+def _full_windows(traces: list[Trace], context: int) -> Windows | None:
+    starts = [(each, t) for each in traces for t in range(len(each.rewards) - context + 1)]
+    rows = []
+    for index in np.random.default_rng(0).permutation(len(starts))[:MOST_WINDOWS]:
+        each, start = starts[index]
+        steps = np.arange(start, start + context)
+        rows.append(
+            (each.observations[steps], each.actions[steps], each.asked[steps], steps, steps >= 0)
+        )
+    return (
+        Windows(*map(jax.numpy.asarray, map(np.array, zip(*rows, strict=True)))) if rows else None
+    )

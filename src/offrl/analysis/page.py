@@ -1,0 +1,44 @@
+"""`offrl analyze`: one page in the run's folder."""
+
+from os import PathLike
+from pathlib import Path
+
+from offrl.analysis import figures
+from offrl.analysis.measuring import measure
+from offrl.catalog import as_dataset
+from offrl.data.dataset import Dataset
+from offrl.errors import OffrlError, require_count
+from offrl.evaluation.rollout import MOST_AT_ONCE, task_for
+from offrl.files import write_atomically
+from offrl.pages import render
+from offrl.policy import load_policy
+from offrl.runs import RunFolder
+
+
+def analyze(
+    run: str | PathLike[str],
+    env: str | None = None,
+    *,
+    data: Dataset | str | PathLike[str] | None = None,
+    episodes: int = 10,
+) -> Path:
+    """Write what the policy of `run` relies on to analysis.html there, and return that path.
+
+    The policy plays in `env`, by default the run's. Attention and predicted returns come from
+    those episodes or, if it is given, from `data`.
+    """
+    require_count("episodes", episodes, least=1, most=MOST_AT_ONCE)
+    folder = RunFolder(Path(run).expanduser())
+    policy = load_policy(folder.finished_policy())
+    if policy.algorithm.aim is None:
+        raise OffrlError(
+            f"{policy.about.algorithm} looks only at the present state, so there is nothing to "
+            "analyze. This is for the sequence models, such as dt and dc, and for rvs."
+        )
+    logged = None if data is None else as_dataset(data)
+    task = task_for(policy, env) if env or policy.about.task else None
+    analysis = measure(policy, task, logged, episodes)
+    title = f"{policy.about.algorithm} on {policy.about.layout.origin.name}"
+    page = folder.path / "analysis.html"
+    write_atomically(page, render("analysis.html", title=title, analysis=analysis, figures=figures))
+    return page

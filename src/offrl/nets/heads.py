@@ -1,0 +1,62 @@
+"""What a sequence model makes of each step's features. Calling an action head gives its action."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Float
+
+from offrl.nets.actors import squashed
+from offrl.nets.layers import Linear
+
+LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 2.0
+
+Features = Float[Array, "*step width"]
+Actions = Float[Array, "*step action"]
+
+
+class DeterministicHead(eqx.Module):
+    linear: Linear
+
+    def __call__(self, features: Features) -> Actions:
+        return jnp.tanh(self.linear(features))
+
+
+class GaussianHead(eqx.Module):
+    """The tanh of a Gaussian. Its linear map has two outputs per action."""
+
+    linear: Linear
+
+    def __call__(self, features: Features) -> Actions:
+        return jnp.tanh(self.gaussian(features)[0])
+
+    def gaussian(self, features: Features) -> tuple[Actions, Actions]:
+        mean, raw = jnp.split(self.linear(features), 2, axis=-1)
+        span = HIGHEST_LOG_DEVIATION - LOWEST_LOG_DEVIATION
+        return mean, LOWEST_LOG_DEVIATION + span * (jnp.tanh(raw) + 1) / 2
+
+    def sample(self, features: Features, noise: Actions) -> tuple[Actions, Float[Array, " *step"]]:
+        """Actions and their log densities, from standard normal `noise`."""
+        return squashed(*self.gaussian(features), noise)
+
+    def log_density(self, features: Features, actions: Actions) -> Float[Array, " *step"]:
+        mean, log_deviation = self.gaussian(features)
+        raw = jnp.arctanh(actions.clip(-1 + 1e-5, 1 - 1e-5))
+        return squashed(mean, log_deviation, (raw - mean) * jnp.exp(-log_deviation))[1]
+
+
+class ReturnHead(eqx.Module):
+    """Predicts the return-to-go; as a probability, if that is always 0 or 1."""
+
+    linear: Linear
+    binary: bool = eqx.field(static=True)
+
+    def __call__(self, features: Features) -> Float[Array, " *step"]:
+        output = self.linear(features)[..., 0]
+        return jax.nn.sigmoid(output) if self.binary else output
+
+    def loss(self, features: Features, returns_to_go: Array) -> Float[Array, " *step"]:
+        output = self.linear(features)[..., 0]
+        if self.binary:
+            return optax.sigmoid_binary_cross_entropy(output, returns_to_go)
+        return jnp.square(output - returns_to_go)

@@ -1,0 +1,77 @@
+"""A diagonal S4 layer: a convolution over the whole episode in training, a recurrence in acting.
+
+h_t = Ā h_{t−1} + B̄ u_t,   y_t = 2 Re(C · h_t) + D u_t
+with A_n = −½ + iπn, Ā = exp(ΔA) and B̄ = (Ā − 1) / A.
+"""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Complex, Float, PRNGKeyArray
+
+from offrl.nets.layers import Linear
+from offrl.nets.mixers import Real, Tokens
+
+SMALLEST_STEP, LARGEST_STEP = 0.001, 0.1
+
+Hidden = Complex[Array, "batch width mode"]
+
+
+class StateSpace(eqx.Module):
+    log_step: Float[Array, " width"]
+    readout: Float[Array, "2 width mode"]
+    """The real and imaginary parts of C."""
+    skip: Float[Array, " width"]
+    output: Linear
+
+    def __init__(self, width: int, state_size: int, *, key: PRNGKeyArray) -> None:
+        step_key, readout_key, skip_key, output_key = jax.random.split(key, 4)
+        low, high = math.log(SMALLEST_STEP), math.log(LARGEST_STEP)
+        self.log_step = jax.random.uniform(step_key, (width,), minval=low, maxval=high)
+        # Modes come in conjugate pairs, of which one is stored.
+        self.readout = jax.random.normal(readout_key, (2, width, state_size // 2)) / math.sqrt(2)
+        self.skip = jax.random.normal(skip_key, (width,))
+        self.output = Linear(width, width, key=output_key)
+
+    def _discretised(self) -> tuple[Array, Array, Array]:
+        """ΔA, B̄ and C, each of shape (width, mode)."""
+        poles = (-0.5 + 1j * math.pi * jnp.arange(self.readout.shape[-1], dtype=jnp.float32))[None]
+        exponents = jnp.exp(self.log_step)[:, None] * poles
+        return exponents, jnp.expm1(exponents) / poles, jax.lax.complex(*self.readout)
+
+    def kernel(self, length: int) -> Float[Array, "width lag"]:
+        """What an input `lag` steps ago adds to the output, the skip included."""
+        exponents, inflow, readout = self._discretised()
+        # Ā^(side·i + j) = Ā^(side·i) Ā^j, so a matrix product replaces most exponentials.
+        side = math.isqrt(length - 1) + 1
+        powers = exponents[..., None] * jnp.arange(side, dtype=jnp.float32)[None, None]
+        coarse, fine = (readout * inflow)[..., None] * jnp.exp(side * powers), jnp.exp(powers)
+        left = jnp.concatenate([coarse.real, -coarse.imag], axis=1)
+        right = jnp.concatenate([fine.real, fine.imag], axis=1)
+        kernel = 2 * jnp.einsum("wmi,wmj->wij", left, right).reshape(len(left), -1)
+        return kernel[:, :length].at[:, 0].add(self.skip)
+
+    def __call__(
+        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+    ) -> Tokens:
+        length = tokens.shape[1]
+        size = 2 ** (2 * length - 1).bit_length()  # zeros keep the end from wrapping to the start
+        inputs = jnp.where(real[..., None], tokens, 0).swapaxes(1, 2)
+        spectrum = jnp.fft.rfft(inputs, size) * jnp.fft.rfft(self.kernel(length), size)[None]
+        return self._activated(
+            jnp.fft.irfft(spectrum, size)[..., :length].swapaxes(1, 2)[:, outputs]
+        )
+
+    def at_rest(self, count: int) -> Hidden:
+        return jnp.zeros((count, *self.readout.shape[1:]), jnp.complex64)
+
+    def step(self, token: Float[Array, "batch width"], hidden: Hidden) -> tuple[Array, Hidden]:
+        exponents, inflow, readout = self._discretised()
+        hidden = jnp.exp(exponents)[None] * hidden + inflow[None] * token[..., None]
+        mixed = 2 * (readout[None] * hidden).real.sum(-1) + self.skip[None] * token
+        return self._activated(mixed), hidden
+
+    def _activated(self, mixed: Array) -> Array:
+        return jax.nn.gelu(self.output(jax.nn.gelu(mixed)))
