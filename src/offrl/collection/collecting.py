@@ -79,7 +79,7 @@ def collect(
             for name, snapshot in chosen.items():
                 snapshot.save(folder / "snapshots" / f"{name}.safetensors")
             if task.reference_returns is None and own:
-                source = "the untrained agent and the collected expert"
+                source = "random play and the collected expert"
                 task = replace(task, reference_returns=own, reference_source=source)
         for quality in missing:
             episodes = recording.record_quality(

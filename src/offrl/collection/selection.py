@@ -21,7 +21,7 @@ logger = logging.getLogger("offrl")
 class Choice(NamedTuple):
     snapshots: dict[str, Snapshot]
     references: tuple[float, float] | None
-    """The returns of the untrained agent and of the expert, if it is clearly better."""
+    """The returns of random play and of the expert, if it is clearly better."""
 
 
 def choose(
@@ -40,7 +40,7 @@ def choose(
         return [[float(episode.rewards.sum()) for episode in part] for part in played]
 
     shortlist = _nearest(-rough)
-    *candidates, untrained = replayed([*shortlist, 0], "expert")
+    candidates = replayed(shortlist, "expert")
     best = int(np.argmax([np.mean(each) for each in candidates]))
     expert, expert_return = shortlist[best], float(np.mean(candidates[best]))
     if medium_return is None:
@@ -62,10 +62,10 @@ def choose(
     loaded["medium"].about["measured_return"] = float(returns[closest])
     loaded["expert"].about["measured_return"] = expert_return
 
-    references = float(np.mean(untrained)), expert_return
-    if expert_return - references[0] <= np.std(untrained):
+    references = float(rough[0]), expert_return  # the first round acts at random
+    if expert_return - references[0] <= np.std(candidates[best]):
         logger.warning(
-            "The expert is not clearly better than the untrained agent, so the qualities differ "
+            "The expert is not clearly better than random play, so the qualities differ "
             "in name only. Raise --steps."
         )
         return Choice(loaded, None)
