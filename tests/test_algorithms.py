@@ -158,6 +158,8 @@ def test_learns_to_beat_the_logs_and_survives_saving(name, tmp_path):
     data = offrl.Dataset.from_arrays(**tank_arrays())
     # CQL's default penalty keeps it where the poor logs settle, as they are all that it sees there.
     settings = TINY[name] | ({"penalty_weight": 2.0} if name == "cql" else {})
+    if name in ("odt", "odc"):
+        settings = {}  # one narrow block is too little for both a mean and a deviation
     policy = offrl.train(name, data, steps=3000, settings=settings, out=tmp_path)
     outcome = offrl.evaluate(policy, "Tank-v0")
     assert data.returns.mean() < -1000
