@@ -15,7 +15,7 @@ TINY = {
     "filtered-bc": {"hidden": (32, 32)},
     **dict.fromkeys(("dt", "dc", "dt-learned-attention", "odt", "odc"), SEQUENCE),
     "dc-hybrid": SEQUENCE | {"blocks": 2},
-    "ds4": {"width": 16, "blocks": 1, "batch_size": 160, "action_tokens": True},
+    "ds4": {"width": 16, "blocks": 1, "batch_size": 160, "context": STEPS, "action_tokens": True},
     "rvs": {"hidden": (32, 32)},
     "cql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},
     "iql": {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64},

@@ -1,7 +1,7 @@
 """Decision S4 (Bar-David, Zimerman, Nachmani and Wolf, 2023), with diagonal state spaces.
 
 One token per step holds the return-to-go, the state and the previous action. The model trains on
-whole episodes, and acts by a recurrence that remembers all of one.
+whole episodes, or pieces of `context` steps, and acts by a recurrence that remembers as much.
 """
 
 from collections.abc import Mapping
@@ -22,20 +22,19 @@ from offrl.nets.state_space import StateSpace
 
 
 class DS4(SequenceMethod):
-    """Decision S4: a state-space model that reads the whole episode so far."""
+    """Decision S4: a state-space model that reads the episode so far."""
 
     fast: ClassVar[Mapping[str, Any]] = {
-        **{key: value for key, value in FAST.items() if key != "context"},
-        "steps": 3000,
-        "batch_size": 2000,
+        **FAST,
+        "batch_size": 512,
+        "context": 16,  # a small batch of whole episodes has too few, and learns poorly
         "state_size": 8,
-        "learning_rate": 1e-2,
     }
     activation: ClassVar[None] = None
     joins_tokens: ClassVar[bool] = True
 
     batch_size: Count = 32_000
-    """Steps per update, in as many whole episodes as fit."""
+    """Steps per update, in as many episodes or pieces as fit."""
     context: Count = 1000
     """Longer episodes are cut into pieces of this length, in training and in acting."""
     timestep_embedding: bool = False
