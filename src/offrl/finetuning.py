@@ -165,7 +165,7 @@ def _offline_episodes(policy: Policy, data: Dataset) -> EpisodeReplay:
     )
     episodes = list(zip(*(np.split(column, data.offsets[1:-1]) for column in columns), strict=True))
     order = np.argsort(data.per_episode(rewards), kind="stable")
-    return EpisodeReplay([episodes[number] for number in order if data.whole[number]])
+    return EpisodeReplay([episodes[number] for number in order[data.whole[order]]])
 
 
 @dataclass
@@ -189,10 +189,10 @@ class _Loop:
 
     def run(self, on_step: Callable[[int], None]) -> None:
         plan, done = self.plan, self.done
-        self.lines = [line for line in self.folder.metrics() if line["env_steps"] <= done.env_steps]
         if done.rounds == 0:
-            self.lines = []
             self._assess({})
+        else:
+            self.lines = [x for x in self.folder.metrics() if x["env_steps"] <= done.env_steps]
         saved_at = done.train_seconds
         while (before := done.env_steps) < plan.steps:
             clock = time.perf_counter()
