@@ -51,7 +51,7 @@ class _Worker:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=_SHARE_THE_GPU | dict(os.environ) | _ONE_THREAD | import_path,
-            start_new_session=True,  # Ctrl-C is the parent's to handle
+            process_group=0,  # Ctrl-C is the parent's to handle
         )
         self.listener = threading.Thread(target=self._listen, args=(messages,), daemon=True)
         self.listener.start()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from inspect import get_annotations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -98,6 +99,14 @@ class Settings(BaseModel):
     """The settings in which the `fast` preset differs."""
     tailored: ClassVar[Tailoring] = {}
     """Further changes, each where all words of its key are the preset or traits of the data."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        """Inherit each field as Python would. pydantic takes the first base's, however remote."""
+        for name in cls.model_fields:
+            owner: Any = next(each for each in cls.__mro__ if name in get_annotations(each))
+            cls.model_fields[name] = getattr(owner, "model_fields", cls.model_fields)[name]
+        cls.model_rebuild(force=True)
 
     @classmethod
     def tailoring(cls) -> list[tuple[str, Mapping[str, Any]]]:
