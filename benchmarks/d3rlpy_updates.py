@@ -40,8 +40,6 @@ CONFIGS = {
         max_timestep=1000,
         encoder_factory=VectorEncoderFactory([128], exclude_last_activation=True),
     ),
-    # Its default encoder makes every layer 256 wide, so this is not the published size.
-    "dt-default": d3rlpy.algos.DecisionTransformerConfig(batch_size=64, context_size=20),
 }
 
 

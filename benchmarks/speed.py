@@ -23,12 +23,12 @@ import offrl
 from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
-from offrl.training.arithmetic import matrix_product_flops
+from offrl.training.arithmetic import update_cost
 from offrl.training.loop import initial_state, updates
 from offrl.training.preparation import prepare
 
-# Method: the least speed-up over d3rlpy, and the least share of the peak.
-TARGETS = {"iql": (3.0, 0.65), "dt": (4.0, 0.55), "cql": (1.25, 0.65)}
+TARGETS = {"iql": 0.75, "cql": 0.75, "dt": 0.65, "dc": 0.65}
+"""Shares of the peak."""
 SECONDS = 2.5
 
 
@@ -47,11 +47,10 @@ def our_side(
     name: str, data: offrl.Dataset, preset: str = "paper", settings: dict | None = None
 ) -> tuple[Callable[[], float], int]:
     """A function that times the real training loop, and the arithmetic that one update needs."""
-    algorithm, key = configure(name, preset, settings), jax.random.key(0)
+    algorithm = configure(name, preset, settings)
     prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
     state = initial_state(algorithm, prepared.spec, 0)
-    batch = algorithm.sample(prepared.buffer, key)
-    flops = matrix_product_flops(algorithm.update, state, batch, key)
+    flops = update_cost(algorithm, prepared.spec, prepared.buffer).flops
     loop = updates(algorithm, state, prepared.buffer, 0)
     done = next(loop)[0]  # compiles
 
@@ -117,23 +116,21 @@ def main() -> None:
         for _ in range(options.rounds):
             peaks.append(peak_flops())
             for name, (measure, _) in sides.items():
-                theirs[name].append(rival(name) if rival else math.nan)
+                theirs[name].append(rival(name) if rival and name != "dc" else math.nan)
                 ours[name].append(measure())
-        wider = statistics.median(rival("dt-default") for _ in range(3)) if rival else math.nan
 
     peak = statistics.median(peaks)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}: peak {peak / 1e9:.0f} GFLOP/s\n")
-    print("| Method | offrl ms | d3rlpy ms | Speed-up (target) | GFLOP | Of peak (target) |")
+    print("| Method | offrl ms | d3rlpy ms | Speed-up | GFLOP | Of peak (target) |")
     print("|---|---:|---:|---:|---:|---:|")
-    for name, (speed_up, share) in TARGETS.items():
+    for name, share in TARGETS.items():
         own, other = statistics.median(ours[name]), statistics.median(theirs[name])
         flops = sides[name][1]
         print(
-            f"| {name} | {own * 1e3:.2f} | {other * 1e3:.1f} | {other / own:.2f}× ({speed_up}×) "
+            f"| {name} | {own * 1e3:.2f} | {other * 1e3:.1f} | {other / own:.2f}× "
             f"| {flops / 1e9:.2f} | {flops / own / peak:.0%} ({share:.0%}) |"
         )
-    print(f"\nd3rlpy's DT at its default width of 256: {wider * 1e3:.0f} ms")
-    print(f"offrl --help: {statistics.median(help_seconds() for _ in range(7)):.2f} s")
+    print(f"\noffrl --help: {statistics.median(help_seconds() for _ in range(7)):.2f} s")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.nets.actors import SquashedActor
 from offrl.nets.layers import dropout
-from offrl.training.loop import initial_state, updates
+from offrl.training.loop import initial_state, opened, scan_updates, updates
 from offrl.training.preparation import prepare
 
 RAW_VALUES = {"reward_scaling": "none", "start_at_mean_value": False, "target_rate": 0.1}
@@ -52,7 +52,7 @@ def logs(observations, rewards, ending, episodes=200):
 
 
 def mean_q(name, state, buffer, row, period):
-    rows = jnp.arange(row, len(buffer.actions), period)
+    rows = jnp.arange(row, int(buffer.last_rows.max()) + 1, period)
     return float(configure(name).q(state, buffer.states[rows], buffer.actions[rows]).mean())
 
 
@@ -189,12 +189,19 @@ def test_the_paper_preset_updates(name, traits):
     if "discrete" in traits:
         arrays["actions"] = arrays["actions"] // 40
     data = offrl.Dataset.from_arrays(**arrays, discrete="discrete" in traits)
-    prepared, key = prepare(algorithm, data, Scaling.fit(data), RewardScheme()), jax.random.key(0)
-    state = jax.eval_shape(lambda: algorithm.init(key, prepared.spec))
-    batch = jax.eval_shape(lambda: algorithm.sample(prepared.buffer, key))
-    updated, metrics = jax.eval_shape(algorithm.update, state, batch, key)
-    assert jax.tree.leaves(updated) == jax.tree.leaves(state)
-    assert all(metric.shape == () for metric in metrics.values())
+    prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
+    state = initial_state.eval_shape(algorithm, prepared.spec, 0)
+    form, numbers = opened(algorithm, state, prepared.buffer)
+    assert numbers, "a real-valued setting decides a branch, so its values cannot share a program"
+    updated, metrics = scan_updates.eval_shape(form, 25, numbers, state, prepared.buffer, 0, 0)
+    assert [x.shape for x in jax.tree.leaves(updated)] == [x.shape for x in jax.tree.leaves(state)]
+    assert all(metric.shape == (25,) for metric in metrics.values())
+
+
+@pytest.mark.parametrize("name", ["dt", "dc", "cdt", "bdt", "dt-ae", "dc-hybrid"])
+def test_a_method_with_several_bases_has_the_published_batch_and_length(name):
+    method = configure(name, "paper")
+    assert (method.batch_size, method.steps) == (64, 100_000)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,9 @@ def test_the_page_has_every_section(run):
     assert page.count('src="data:image/svg') == page.count("src=") == 6
 
 
-@pytest.mark.parametrize(("name", "figures"), [("ds4", 3), ("rvs", 2), ("bc", None)])
+@pytest.mark.parametrize(
+    ("name", "figures"), [("ds4", 3), ("rvs", 2), ("reinformer", 4), ("bc", None)]
+)
 def test_other_methods_get_the_sections_that_apply(name, figures, tank_file, tmp_path):
     offrl.train(name, tank_file, out=tmp_path, steps=1, settings=TINY[name])
     if figures:

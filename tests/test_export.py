@@ -37,7 +37,14 @@ def tank():
 
 @pytest.mark.parametrize(
     ("name", "reward"),
-    [("dt", "dense"), ("dc", "sparse"), ("ds4", "delayed"), ("rvs", "dense"), ("bdt", "dense")],
+    [
+        ("dt", "dense"),
+        ("dc", "sparse"),
+        ("ds4", "delayed"),
+        ("rvs", "dense"),
+        ("bdt", "dense"),
+        ("reinformer", "dense"),
+    ],
 )
 def test_a_sequence_policy_keeps_its_own_books_before_and_after_its_context_fills(
     tank, tmp_path, name, reward

@@ -170,7 +170,9 @@ def test_training_never_draws_the_five_best_or_median_episodes():
     _, data, prepared = prepared_for("bdt")
     ranks = np.argsort(np.argsort(-data.returns))
     assert sorted(ranks[prepared.held_out]) == [0, 1, 2, 3, 4, 57, 58, 59, 60, 61]
-    assert not np.isin(prepared.buffer.eligible // STEPS, target_episodes(data)).any()
+    assert not np.isin(
+        prepared.buffer.eligible[: prepared.buffer.eligible_count] // STEPS, target_episodes(data)
+    ).any()
 
 
 def test_bdt_sees_only_the_future_and_the_same_steps_of_it_when_acting():

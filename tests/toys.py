@@ -1,7 +1,9 @@
 """A small task with a known best policy, in awkward units, and helpers that tests share."""
 
+import json
 import subprocess
 import sys
+import time
 from functools import cache
 
 import gymnasium as gym
@@ -20,6 +22,8 @@ TINY = {
     "focal": {"hidden": (32, 32), "batch_size": 64, "context_steps": 4},
     "dc-hybrid": SEQUENCE | {"blocks": 2},
     "ds4": {"width": 16, "blocks": 1, "batch_size": 160, "context": STEPS, "action_tokens": True},
+    "qcs": SEQUENCE | {"critic_hidden": (32, 32), "critic_batch_size": 64},
+    "reinformer": SEQUENCE | {"width": 32},
     "rvs": {"hidden": (32, 32)},
     **dict.fromkeys(("cql", "iql", "td3-bc", "rebrac", "awr", "brac"), VALUE),
     **dict.fromkeys(("bcq", "bear"), VALUE | {"autoencoder_hidden": (32, 32)}),
@@ -106,3 +110,24 @@ def command(*arguments):
 
 def run_command(*arguments, cwd=None):
     return subprocess.run(command(*arguments), capture_output=True, text=True, cwd=cwd)
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+def write_study(folder, data, *, seeds=2, steps=50, more=""):
+    """A small study of cloning, and the arguments that run it."""
+    (folder / "grid.toml").write_text(
+        f'algorithms = ["bc"]\ndatasets = ["{data}"]\nseeds = {seeds}\nsteps = {steps}\n'
+        f"eval_episodes = 2\nsettings.bc.hidden = [48, 48]\n{more}"
+    )
+    return "study", folder / "grid.toml", "--out", folder / "out", "--env", "toys:Tank-v0"
+
+
+def statuses(study):
+    return [json.loads(x.read_text())["status"] for x in sorted(study.rglob("result.json"))]

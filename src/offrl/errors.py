@@ -1,7 +1,7 @@
 """The error that a user's mistake raises, and the wording shared by such errors."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING
@@ -23,6 +23,13 @@ def prefixed(place: str) -> Iterator[None]:
         raise OffrlError(f"{place}: {error}") from error.__cause__
 
 
+def missing_extra(need: str, extra: str) -> OffrlError:
+    return OffrlError(
+        f"{need} needs offrl's {extra} extra: `uv sync --extra {extra}` or "
+        f"`pip install '.[{extra}]'`."
+    )
+
+
 def printable(text: str) -> str:
     """`text` without the control characters by which a file could steer a terminal."""
     return "".join(each if each.isprintable() or each == "\n" else "?" for each in text)
@@ -42,13 +49,14 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> OffrlError:
     return OffrlError(f"Unknown {kind} {name!r}.{hint} Choose from: {', '.join(names)}.")
 
 
-def invalid_values(kind: str, error: "ValidationError", valid: Iterable[str]) -> OffrlError:
+def invalid_values(kind: str, error: "ValidationError", valid: Collection[str]) -> OffrlError:
     """Restate pydantic's first complaint. A misspelt key goes first: it explains a missing one."""
     problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
     key = problem["loc"][0] if problem["loc"] else None
+    key = next((part for part in problem["loc"] if part in valid), key)
     reason = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "extra_forbidden":
-        return unknown_name(kind, key, valid)
+        return unknown_name(kind, problem["loc"][-1], valid)
     if problem["type"] == "missing":
         return OffrlError(f"The {kind} {key!r} is missing.")
     if key is None:

@@ -4,7 +4,7 @@ import logging
 import platform
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
@@ -12,7 +12,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from offrl.algorithms import algorithm_type, configure
@@ -23,6 +22,8 @@ from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values, summarise
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.data.steps import Steps
+from offrl.devices import device_name, with_advice
 from offrl.envs.families import is_maze
 from offrl.envs.making import checked
 from offrl.envs.task import Layout, Task, choose_task, import_named_module, own_task
@@ -33,8 +34,9 @@ from offrl.evaluation.rollout import episode_seeds, roll_out
 from offrl.policy import Description, Episodes, Policy, load_policy
 from offrl.progress import progress_bar
 from offrl.runs import Record, RunFolder
-from offrl.training.fitting import failing_on_divergence, fit
-from offrl.training.preparation import prepare
+from offrl.tracking import Callback, Tracker
+from offrl.training.fitting import Course, failing_on_divergence, fit
+from offrl.training.preparation import Prepared, prepare
 from offrl.training.value_checks import RolloutCheck
 
 CURVE_EPISODES = 4
@@ -54,6 +56,7 @@ class Problem:
     task: Task | None
     cut_short_rule: str
     source: str | None
+    data_bytes: int
 
     @classmethod
     def of(
@@ -83,7 +86,15 @@ class Problem:
         elif references:
             raise OffrlError("Reference returns need an environment to score in. Give one.")
         rule = "returns used as logged" if data.whole.all() else "kept, but not ranked by return"
-        return cls(summary, scaling, layout, task, rule, data.source)
+        return cls(
+            summary,
+            scaling,
+            layout,
+            task,
+            rule,
+            data.source,
+            data.states.nbytes + data.actions.nbytes,
+        )
 
     @property
     def traits(self) -> list[str]:
@@ -139,23 +150,33 @@ class Run:
             "versions": package_versions(),
         }
 
-    def execute(self, data: Dataset, folder: RunFolder, on_step: Callable[[int], None]) -> Policy:
+    def execute(
+        self,
+        data: Dataset,
+        folder: RunFolder,
+        on_step: Callable[[int], None],
+        steps: Steps | None = None,
+    ) -> Policy:
         """Train, resume or, if the folder's run is done, just load it."""
         with folder.claim(self.record):
             if folder.is_done:
                 logger.info("%s is already trained.", folder.path)
-                return replace(
-                    load_policy(folder.path), algorithm=self.algorithm
-                )  # with any functions
+                return replace(load_policy(folder.path), algorithm=self.algorithm)  # with functions
+            folder.forget_failure()
             with failing_on_divergence(folder):
-                return self._train(data, folder, on_step)
+                return self._train(data, self.prepared(data, steps), folder, on_step)
 
-    def _train(self, data: Dataset, folder: RunFolder, on_step: Callable[[int], None]) -> Policy:
-        algorithm, task, scaling = self.algorithm, self.problem.task, self.problem.scaling
-        prepared = prepare(algorithm, data, scaling, self.reward)
+    def prepared(self, data: Dataset, steps: Steps | None) -> Prepared:
+        return prepare(self.algorithm, data, self.problem.scaling, self.reward, steps)
+
+    @property
+    def has_curve(self) -> bool:
+        return self.problem.task is not None and not self.matched
+
+    def policy(self, prepared: Prepared, state: Any) -> Policy:
         about = Description(
             algorithm=self.name,
-            settings=algorithm.model_dump(mode="json"),
+            settings=self.algorithm.model_dump(mode="json"),
             seed=self.seed,
             spec=prepared.spec,
             layout=self.problem.layout,
@@ -164,20 +185,24 @@ class Run:
             target_return=prepared.target_return,
             return_range=prepared.return_range,
             goal=prepared.goal,
-            task=task,
+            task=self.problem.task,
+        )
+        scaling = self.problem.scaling
+        return Policy(
+            self.algorithm, state.actor, scaling, about, prepared.hindsight, prepared.seen
         )
 
-        def policy_of(state: Any) -> Policy:
-            return Policy(algorithm, state.actor, scaling, about, prepared.hindsight, prepared.seen)
-
+    def _train(
+        self, data: Dataset, prepared: Prepared, folder: RunFolder, on_step: Callable[[int], None]
+    ) -> Policy:
         def assess(state: Any) -> Record:
             seeds = episode_seeds(self.seed, min(CURVE_EPISODES, self.eval_episodes), stream=1)
-            found = scored(policy_of(state), state, seeds)
+            found = scored(self.policy(prepared, state), state, seeds)
             return {key: found[key] for key in CURVE_KEYS if key in found}
 
-        curve = assess if task and not self.matched else None
-        state, seconds = fit(algorithm, prepared, self.seed, folder, assess=curve, on_step=on_step)
-        policy = policy_of(state)
+        curve = assess if self.has_curve else None
+        fit(course := Course(self.algorithm, prepared, self.seed, folder, assess=curve), on_step)
+        state, policy = course.state, self.policy(prepared, course.state)
         findings: Record = {"held_out_episodes": prepared.held_out}
         findings |= prepared.check(state) if prepared.check else {}
         if self.matched:
@@ -185,9 +210,9 @@ class Run:
             findings |= outcome.to_dict()
         elif self.estimated:
             findings |= estimate(policy, data).to_dict()
-        elif task:
+        elif self.problem.task:
             findings |= scored(policy, state, episode_seeds(self.seed, self.eval_episodes))
-        conclude(folder, policy, seconds, findings)
+        conclude(folder, policy, course.seconds, findings | {"device": course.device})
         return policy
 
 
@@ -219,10 +244,6 @@ def package_versions() -> dict[str, str]:
     return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
 
 
-def device_name() -> str:
-    return jax.devices()[0].device_kind
-
-
 def train(
     algorithm: str,
     data: Dataset | str | PathLike[str],
@@ -237,15 +258,21 @@ def train(
     eval_episodes: int = 10,
     reference_returns: tuple[float, float] | None = None,
     progress: bool = True,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
 ) -> Policy:
     """Train `algorithm` on `data` and return the final policy.
 
     With `out`, the run is kept in that folder, and the same call resumes it. With an environment,
     given or named by the data, the folder also gets a learning curve and a final score.
+    `callback` is given each logged step's metrics as a dict; `tensorboard` writes them to `out`.
     """
     algorithm_type(algorithm)  # a misspelt name is refused before any data is fetched
     seed = require_count("seed", seed, least=0)
     eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
+    if tensorboard and not out:
+        raise OffrlError("tensorboard writes into the run's folder, so give `out`.")
+    tracker = Tracker(callback, tensorboard)
     data = as_dataset(data)
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
@@ -254,6 +281,15 @@ def train(
     run = Run(algorithm, method, preset, scheme, seed, eval_episodes, problem)
     with ExitStack() as stack:
         path = Path(out).expanduser() if out else stack.enter_context(tempfile.TemporaryDirectory())
-        label = f"{algorithm} on {device_name()}"
+        folder, label = RunFolder(Path(path)), f"{algorithm} on {device_name()}"
+        logger.info("Device: %s.", with_advice(device_name()))
         advance = stack.enter_context(progress_bar(label, method.steps, shown=progress))
-        return run.execute(data, RunFolder(Path(path)), advance)
+        stack.enter_context(closing(tracker))
+
+        def on_step(step: int) -> None:
+            advance(step)
+            tracker.catch_up(folder)
+
+        policy = run.execute(data, folder, on_step)
+        tracker.catch_up(folder)
+        return policy

@@ -1,5 +1,6 @@
 """Writing files so that a crash never leaves half of one."""
 
+import errno
 import json
 import os
 import shutil
@@ -18,11 +19,28 @@ PARTIAL_SUFFIX = ".partial"
 LOCK_NAME = ".lock"
 
 
+class DiskFullError(OffrlError, OSError):
+    """No further work could be kept."""
+
+
+@contextmanager
+def needing_room(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise DiskFullError(
+            f"There is no room to write {path} ({error.strerror}). What was saved before is whole. "
+            "Make room, and the same command carries on."
+        ) from error
+
+
 def write_atomically(path: Path, content: bytes | str) -> None:
     """Replace `path` in one step: readers see the old content or the new."""
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
-        with partial.open("wb") as file:
+        with needing_room(path), partial.open("wb") as file:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())

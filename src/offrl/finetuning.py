@@ -21,6 +21,7 @@ from offrl.algorithms.odt import OnlineMethod
 from offrl.catalog import data_of_run
 from offrl.data.dataset import Dataset
 from offrl.data.episode_replay import EpisodeReplay
+from offrl.devices import device_name, with_advice
 from offrl.envs.task import Task, registered_spec
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import MOST_AT_ONCE, episode_seeds, roll_out, task_for
@@ -32,7 +33,7 @@ from offrl.pages.finetuning_curve import curve
 from offrl.policy import Episodes, Policy, load_policy
 from offrl.progress import progress_bar
 from offrl.runs import Record, RunFolder
-from offrl.storage import checksum, named_arrays, read_arrays, restore, write_arrays
+from offrl.storage import Arrays, checksum, named_arrays, read_arrays, restore, write_arrays
 from offrl.training.fitting import checkpoint_interval, failing_on_divergence
 from offrl.training.loop import initial_state, updates
 
@@ -119,8 +120,7 @@ def finetune(
         logger.info("%s is already fine-tuned.", folder.path)
         return load_policy(folder.path)
 
-    start = folder if folder.checkpoint_file.exists() else source
-    arrays, described = read_arrays(start.checkpoint_file)
+    start, (arrays, described) = _checkpoint(folder, source)
     if (replay := EpisodeReplay.stored(arrays)) is None:
         replay = _offline_episodes(policy, data_of_run(stored, data, "The replay starts from"))
     elif data is not None and start is source:
@@ -136,12 +136,24 @@ def finetune(
         else:
             done = Progress(best_return=policy.about.return_range[1])
         loop = _Loop(policy, task, plan, folder, stored["eval_episodes"], state, replay, done)
+        folder.forget_failure()
+        logger.info("Device: %s.", with_advice(device_name()))
         with failing_on_divergence(folder):
             loop.run(advance)
         write_atomically(folder.path / "curve.svg", as_svg(curve, folder.metrics()))
         final = roll_out(loop.policy, task, episode_seeds(seed, stored["eval_episodes"]))
         conclude(folder, loop.policy, done.train_seconds, final.to_dict())
         return loop.policy
+
+
+def _checkpoint(own: RunFolder, source: RunFolder) -> tuple[RunFolder, tuple[Arrays, Record]]:
+    if own.checkpoint_file.exists():
+        try:
+            own.metrics()
+            return own, read_arrays(own.checkpoint_file)
+        except OffrlError as error:
+            logger.warning("%s Starting again from %s.", error, source.path)
+    return source, read_arrays(source.checkpoint_file)
 
 
 def _offline_episodes(policy: Policy, data: Dataset) -> EpisodeReplay:

@@ -246,16 +246,20 @@ class Episodes:
         return policy.scaling.decode_actions(actions).reshape(-1, *about.layout.action_shape)
 
     def _follow(self, guide: np.ndarray, clock: int) -> None:
-        algorithm = self.policy.algorithm
-        if algorithm.aim == "return":
+        if self.policy.algorithm.aim == "return":
             self.return_to_go[:] = guide[min(clock, len(guide) - 1)]
-            return
-        ahead = algorithm.steps_ahead if isinstance(algorithm, Follower) else 0
-        steps = clock + np.arange(1 - algorithm.history, ahead + 1)
+        else:
+            clocks = np.full(len(self.earned), clock)
+            self.windows = self.windows._replace(conditions=self.told(guide, clocks))
+
+    def told(self, guide: Any, clocks: Any, arrays: Any = np) -> Any:
+        """The rows of `guide` that episodes are shown at `clocks`. `arrays` is NumPy or JAX's."""
+        algorithm, now = self.policy.algorithm, clocks.astype(np.int32)[:, None]
+        steps = now + np.arange(1 - algorithm.history, algorithm.steps_ahead + 1, dtype="i")[None]
         # After the example's end, its last step stands for each of the policy's own.
-        is_known = (steps >= 0) & ((steps < len(guide)) | (steps <= clock))
-        told = guide[steps.clip(0, len(guide) - 1)] * is_known[:, None]
-        self.windows = self.windows._replace(conditions=np.tile(told, (len(self.earned), 1, 1)))
+        is_known = (steps >= 0) & ((steps < len(guide)) | (steps <= now))
+        rows = arrays.asarray(guide)[steps.clip(0, len(guide) - 1)]
+        return arrays.where(is_known[..., None], rows, 0)
 
     def _policys_own(self, windows: Windows) -> jax.Array:
         actions, self.memory = self.policy.call("act", windows, self.memory)

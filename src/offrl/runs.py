@@ -46,6 +46,14 @@ class RunFolder:
     def result_file(self) -> Path:
         return self.path / "result.json"
 
+    def milestone_file(self, step: int) -> Path:
+        return self.path / f"milestone-{step}.safetensors"
+
+    def milestones(self) -> dict[int, Path]:
+        """By step, the states that wait to be scored for the learning curve."""
+        files = self.path.glob("milestone-*[0-9].safetensors")
+        return {int(file.stem.removeprefix("milestone-")): file for file in files}
+
     def record(self) -> Record:
         """What the run is: method, settings, data, task and versions."""
         record = read_json(self.record_file)
@@ -77,6 +85,10 @@ class RunFolder:
     def fail(self, reason: str) -> None:
         self.finish({"status": "failed", "error": reason})
 
+    def forget_failure(self) -> None:
+        """Before the run is tried again."""
+        self.result_file.unlink(missing_ok=True)
+
     def finished_policy(self) -> Path:
         if self.policy_file.exists():
             return self.policy_file
@@ -96,7 +108,8 @@ class RunFolder:
                 write_json(self.record_file, stamped(record))
             yield
 
-    def require_free_for(self, record: Record) -> None:
+    def require_free_for(self, record: Record, *, is_promised: bool = False) -> None:
+        """A folder with no work in it is free, unless it `is_promised` to a queued job."""
         if self.path.exists() and not self.path.is_dir():
             raise OffrlError(f"{self.path} is a file. Choose a folder for the run.")
         if not self.record_file.exists():
@@ -107,7 +120,8 @@ class RunFolder:
                 )
             return
         stored = self.record()
-        if self._holds_work and (changes := _changes(identity(stored), identity(record))):
+        is_taken = self._holds_work or is_promised
+        if is_taken and (changes := _changes(identity(stored), identity(record))):
             raise OffrlError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Nothing was changed. "
                 "Choose another folder, or delete this one."

@@ -4,6 +4,7 @@ Workers are fresh interpreters that never import the caller's script, so a scrip
 `__main__` guard. Jobs travel by cloudpickle, which carries what that script defines.
 """
 
+import logging
 import os
 import pickle
 import queue
@@ -12,14 +13,16 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
 import cloudpickle
 
+from offrl.devices import Environment, keeping_compiled
 from offrl.errors import OffrlError, require_count
+from offrl.files import DiskFullError
 
 JobT = TypeVar("JobT")
 Work = Callable[[JobT, Callable[[float], None]], Any]
@@ -28,6 +31,9 @@ Work = Callable[[JobT, Callable[[float], None]], Any]
 # One thread whatever the number of workers, since the thread count can change rounding.
 _ONE_THREAD = {"PJRT_NPROC": "1", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 _SHARE_THE_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_ENDINGS = {-9: " It was killed, perhaps for lack of memory.", -15: " It was told to stop."}
+
+logger = logging.getLogger("offrl")
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,14 @@ def worker_count(asked: int | None = None) -> int:
 
 
 class _Worker:
-    def __init__(self, messages: queue.Queue) -> None:
+    def __init__(self, place: Environment, messages: queue.Queue) -> None:
         import_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        defaults = _SHARE_THE_GPU | keeping_compiled()
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=_SHARE_THE_GPU | dict(os.environ) | _ONE_THREAD | import_path,
+            env=defaults | dict(os.environ) | _ONE_THREAD | import_path | place,
             process_group=0,  # Ctrl-C is the parent's to handle
         )
         self.listener = threading.Thread(target=self._listen, args=(messages,), daemon=True)
@@ -61,7 +68,7 @@ class _Worker:
         for message in _received(self.process.stdout):
             messages.put((self, *message))
         code = self.process.wait()
-        hint = " It was killed, perhaps for lack of memory." if code == -9 else ""
+        hint = _ENDINGS.get(code, "")
         messages.put((self, "died", f"Its process ended with exit code {code}.{hint}"))
 
     def give(self, work: Work, job: Any) -> None:
@@ -76,42 +83,62 @@ class _Worker:
             pass  # closes its pipes
 
 
-def run_jobs(
-    work: Work[JobT],
-    jobs: Sequence[JobT],
-    workers: int,
-    on_share: Callable[[JobT, float], None] = lambda job, share: None,
-) -> Iterator[Outcome[JobT]]:
-    """Yield each job's outcome as it ends. A failure harms no other job.
+class Pool:
+    """Lanes of workers, each lane with its own queue. A failure harms no other job.
 
-    Workers stay alive between jobs, so that each compiles a method only once.
+    A lane lists the environment of each of its workers. They start when they are needed, and stay
+    alive between jobs, so that each compiles a method only once.
     """
-    waiting, messages = deque(jobs), queue.Queue[tuple[_Worker, str, Any]]()
-    started: list[_Worker] = []
-    idle: list[_Worker] = []
-    busy: dict[_Worker, JobT] = {}
-    try:
-        while waiting or busy:
-            while waiting and len(busy) < workers:
-                if not idle:
-                    started.append(_Worker(messages))
-                    idle.append(started[-1])
-                worker = idle.pop()
-                busy[worker] = waiting.popleft()
-                worker.give(work, busy[worker])
-            worker, kind, content = messages.get()
-            if worker not in busy:  # it died while idle
-                idle.remove(worker)
-            elif kind == "share":
-                on_share(busy[worker], content)
-            else:
-                job = busy.pop(worker)
-                idle += [] if kind == "died" else [worker]
-                on_share(job, 1.0)
+
+    def __init__(self, lanes: Mapping[str, Sequence[Environment]]) -> None:
+        self.lanes, self.messages = lanes, queue.Queue[tuple[_Worker, str, Any]]()
+        self.waiting: dict[str, deque[tuple[Work, Any]]] = {lane: deque() for lane in lanes}
+        self.workers: dict[tuple[str, int], _Worker] = {}
+        self.busy: dict[_Worker, Any] = {}
+
+    def add(self, lane: str, work: Work, job: Any) -> None:
+        """Also while `outcomes` is being read."""
+        self.waiting[lane].append((work, job))
+
+    def outcomes(self, on_share: Callable[[Any, float], None]) -> Iterator[Outcome]:
+        while self._hand_out():
+            worker, kind, content = self.messages.get()
+            if kind == "disk full":  # every other job would fail alike
+                raise DiskFullError(content)
+            if kind == "log":
+                logger.log(content[0], "%s", content[1])
+                continue
+            if kind == "died":
+                worker.stop()
+                self.workers = {k: each for k, each in self.workers.items() if each is not worker}
+            if kind == "share":
+                on_share(self.busy[worker], content)
+            elif worker in self.busy:
+                job = self.busy.pop(worker)
                 yield Outcome(job, content) if kind == "done" else Outcome(job, failure=content)
-    finally:
-        for worker in started:
+
+    def close(self) -> None:
+        for worker in self.workers.values():
             worker.stop()
+
+    def _hand_out(self) -> bool:
+        for lane, places in self.lanes.items():
+            for seat, place in enumerate(places):
+                if self.waiting[lane] and self.workers.get((lane, seat)) not in self.busy:
+                    if (lane, seat) not in self.workers:
+                        self.workers[lane, seat] = _Worker(place, self.messages)
+                    work, job = self.waiting[lane].popleft()
+                    self.busy[self.workers[lane, seat]] = job
+                    self.workers[lane, seat].give(work, job)
+        return bool(self.busy)
+
+
+def run_jobs(work: Work[JobT], jobs: Sequence[JobT], workers: int) -> Iterator[Outcome[JobT]]:
+    """Yield each job's outcome as it ends."""
+    with closing(Pool({"all": [{}] * min(workers, len(jobs))})) as pool:
+        for job in jobs:
+            pool.add("all", work, job)
+        yield from pool.outcomes(lambda job, share: None)
 
 
 def _send(pipe: IO[bytes], message: Any) -> None:
@@ -143,11 +170,19 @@ def _serve() -> None:
             reported = time.monotonic()
             _send(replies, ("share", share))
 
+    class Forwarding(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            _send(replies, ("log", (record.levelno, record.getMessage())))
+
+    logger.handlers, logger.propagate = [Forwarding()], False
+    logger.setLevel(logging.INFO)
     threading.Thread(target=take_orders, daemon=True).start()
     while True:
         try:
             work, job = pickle.loads(orders.get())
             reply = "done", work(job, report)
+        except DiskFullError as error:
+            reply = "disk full", str(error)
         except OffrlError as error:
             reply = "failed", str(error)
         except Exception as error:

@@ -36,6 +36,8 @@ _REGISTRY: "dict[str, str | type[Algorithm]]" = {
     "dt-e2e": "offrl.algorithms.learned_features:EndToEndDT",
     "meta-bc": "offrl.algorithms.meta_bc:MetaBC",
     "focal": "offrl.algorithms.focal:FOCAL",
+    "qcs": "offrl.algorithms.qcs:QCS",
+    "reinformer": "offrl.algorithms.reinformer:Reinformer",
 }
 NEEDS = {"discrete": "discrete actions", "frames": "image observations"}
 """The traits of data that a method must be built for."""

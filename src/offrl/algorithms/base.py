@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from inspect import get_annotations
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -64,6 +65,8 @@ class Spec:
     horizon: int = 1
     """The longest episode's length."""
     reward_mean: float = 0.0
+    reward_deviation: float = 1.0
+    return_range: tuple[float, float] = (0.0, 1.0)
     terminal_share: float = 0.0
     binary_returns: bool = False
     """Every return-to-go is 0 or 1."""
@@ -86,6 +89,13 @@ class Spec:
             discrete=scaling.discrete,
             frame_shape=scaling.frame_shape,
         )
+
+
+# What is measured decides no shape, so it is traced, and all data of one shape shares a program.
+_MEASURED = ["reward_mean", "reward_deviation", "return_range", "terminal_share"]
+jax.tree_util.register_dataclass(
+    Spec, _MEASURED, [each.name for each in fields(Spec) if each.name not in _MEASURED]
+)
 
 
 class Settings(BaseModel):
@@ -199,6 +209,11 @@ class Algorithm(Trainable):
     def history(self) -> int:
         """How many steps `act` is shown."""
         return 1
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many of an example's later steps `act` is shown."""
+        return 0
 
     @property
     def aim(self) -> Literal["return", "goal", "example"] | None:

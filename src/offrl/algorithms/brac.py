@@ -68,12 +68,12 @@ class BRAC(ValueLearner):
     """Also pay for the KL in the backup, as BRAC-v does."""
 
     @property
-    def cloning_steps(self) -> int:
-        return int(self.cloning_share * self.steps)
+    def cloning_steps(self) -> float:
+        return self.cloning_share * self.steps
 
     @property
     def cloning_optimiser(self) -> optax.GradientTransformation:
-        return adam(self.actor_rate, self.schedule, max(self.cloning_steps, 1))
+        return adam(self.actor_rate, self.schedule, self.cloning_steps + 1e-9)
 
     @property
     def actor_optimiser(self) -> optax.GradientTransformation:

@@ -24,11 +24,6 @@ class Follower(Algorithm):
     def aim(self) -> Literal["example", "return"]:
         return "example"
 
-    @property
-    def steps_ahead(self) -> int:
-        """How many of the example's later steps `act` is shown."""
-        return 0
-
     def features(self, example: Example) -> np.ndarray:
         """What is read of each step of an example, in the user's units."""
         return hindsight.feature_values("obs", example)

@@ -37,6 +37,12 @@ def advantage_weight(advantage: Array, inverse_temperature: float) -> Array:
     return jnp.exp(jnp.minimum(inverse_temperature * advantage, math.log(LARGEST_WEIGHT)))
 
 
+class Critics(NamedTuple):
+    value: Learner[Network]
+    critic: Learner[TwinCritic]
+    target: TwinCritic
+
+
 class State(NamedTuple):
     policy: Learner[Actor]
     value: Learner[Network]
@@ -69,39 +75,43 @@ class IQL(ValueLearner, Versatile):
         return adam(self.actor_rate, "cosine", self.steps)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
-        actor_key, value_key, critic_key = jax.random.split(key, 3)
-        inputs, start = self.inputs(spec), self.start_value(spec)
+        actor_key, *critic_keys = jax.random.split(key, 3)
         kind = CategoricalActor if spec.discrete else GaussianActor
-        actor = kind(inputs, self.actor_hidden, spec.action_size, key=actor_key)
+        actor = kind(self.inputs(spec), self.actor_hidden, spec.action_size, key=actor_key)
+        policy = Learner.start(actor, self.actor_optimiser)
+        return State(policy, *self.start_critics(spec, *critic_keys))
+
+    def start_critics(self, spec: Spec, value_key: Array, critic_key: Array) -> Critics:
+        inputs, start = self.inputs(spec), self.start_value(spec)
         value = network(
             inputs, self.critic_hidden, 1, key=value_key, normalised=self.layer_norm, start=start
         )
         critic = self.start_critic(spec, critic_key)
-        return State(
-            policy=Learner.start(actor, self.actor_optimiser),
-            value=Learner.start(value, self.critic_optimiser),
-            critic=critic,
-            target=critic.net,
-        )
+        return Critics(Learner.start(value, self.critic_optimiser), critic, critic.net)
 
     def next_value(self, state: State, batch: Transitions, key: PRNGKeyArray) -> Values:
         return state.value.net(batch.next_observations)[:, 0]
 
-    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        target_q = state.target(batch.observations, batch.actions).min(0)
+    def fit_critics(self, old: Critics, batch: Transitions) -> tuple[Critics, Values, Metrics]:
+        """One update of V and Q. Also gives the batch's advantages."""
+        target_q = old.target(batch.observations, batch.actions).min(0)
 
         def value_loss(net: Network) -> tuple[Array, None]:
             advantage = target_q - net(batch.observations)[:, 0]
             return expectile_loss(advantage, self.expectile).mean(), None
 
-        value, value_error, _ = state.value.descend(value_loss, self.critic_optimiser)
+        value, value_error, _ = old.value.descend(value_loss, self.critic_optimiser)
         v, next_v = value.net(jnp.stack([batch.observations, batch.next_observations]))[..., 0]
-        weights = advantage_weight(target_q - v, self.inverse_temperature)
+        critic, metrics = self.fit_critic(old.critic, batch, next_v)
+        critics = Critics(value, critic, self.follow(old.target, critic.net))
+        return critics, target_q - v, metrics | {"value_loss": value_error}
+
+    def update(self, state: State, batch: Transitions, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        critics, advantages, metrics = self.fit_critics(Critics(*state[1:]), batch)
+        weights = advantage_weight(advantages, self.inverse_temperature)
 
         def actor_loss(actor: Actor) -> tuple[Array, None]:
             return -(weights * actor.log_density(batch.observations, batch.actions)).mean(), None
 
         policy, actor_error, _ = state.policy.descend(actor_loss, self.actor_optimiser)
-        critic, metrics = self.fit_critic(state.critic, batch, next_v)
-        state = State(policy, value, critic, self.follow(state.target, critic.net))
-        return state, metrics | {"value_loss": value_error, "actor_loss": actor_error}
+        return State(policy, *critics), metrics | {"actor_loss": actor_error}

@@ -5,6 +5,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
@@ -29,11 +30,16 @@ class Learner(eqx.Module, Generic[Net]):
         return Learner(optax.apply_updates(self.net, changes), optimiser_state), value, extra
 
 
-def rate_schedule(rate: float, schedule: Schedule, steps: int, warmup: int = 0) -> optax.Schedule:
+def rate_schedule(rate: float, schedule: Schedule, steps: float, warmup: int = 0) -> optax.Schedule:
     """A linear warm-up, multiplied by a constant or by a cosine that ends at 0."""
-    decay = optax.cosine_decay_schedule(rate, steps, alpha=float(schedule == "constant"))
-    return lambda step: decay(step) * jax.numpy.minimum((step + 1) / max(warmup, 1), 1.0)
+
+    def at(step: Any) -> Array:
+        cosine = 0.5 * (1 + jnp.cos(jnp.pi * jnp.minimum(step, steps) / steps))
+        rising = jnp.minimum((step + 1) / max(warmup, 1), 1.0)
+        return rate * (cosine if schedule == "cosine" else 1.0) * rising
+
+    return at
 
 
-def adam(rate: float, schedule: Schedule, steps: int) -> optax.GradientTransformation:
+def adam(rate: float, schedule: Schedule, steps: float) -> optax.GradientTransformation:
     return optax.adam(rate_schedule(rate, schedule, steps))

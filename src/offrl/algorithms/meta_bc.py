@@ -84,7 +84,9 @@ class MetaBC(Follower):
         span = buffer.first_rows(rows), buffer.last_rows[rows]
         shown = spread_rows(*span, self.demonstration_steps, shown_key)
         cloned = spread_rows(*span, max(1, self.batch_size // self.episodes), cloned_key).T
-        return Batch(buffer.conditions[shown], buffer.states[cloned], buffer.actions[cloned])
+        return Batch(
+            buffer.conditions[shown], buffer.observations(cloned), buffer.actions_at(cloned)
+        )
 
     def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
         def loss(actor: Imitator) -> tuple[Array, None]:

@@ -132,7 +132,7 @@ class SequenceMethod(Versatile):
         return self.sample_actions
 
     @property
-    def aim(self) -> Literal["return", "example"]:
+    def aim(self) -> Literal["return", "example"] | None:
         return "return"
 
     @property
@@ -145,7 +145,10 @@ class SequenceMethod(Versatile):
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
-        rate = rate_schedule(self.learning_rate, self.schedule, self.steps, self.warmup)
+        return self.optimiser_for(self.steps)
+
+    def optimiser_for(self, steps: float) -> optax.GradientTransformation:
+        rate = rate_schedule(self.learning_rate, self.schedule, steps, self.warmup)
         kind = {"adamw": optax.adamw, "lamb": optax.lamb}[self.optimiser_kind]
         clip = optax.clip_by_global_norm(self.gradient_norm)
         return optax.chain(clip, kind(rate, weight_decay=self.weight_decay))

@@ -49,6 +49,16 @@ def critic_error(q: Float[Array, "2 batch"], target: Values) -> Array:
     return jnp.square(q - jax.lax.stop_gradient(target)[None]).mean(-1).sum()
 
 
+def reward_deviation(rewards: np.ndarray) -> float:
+    return _unless_flat(rewards.std(), rewards)
+
+
+def _unless_flat(spread: float, rewards: np.ndarray) -> float:
+    """`spread` as a unit, or the rewards' size where they do not vary."""
+    size = np.abs(rewards).mean()
+    return float(spread if spread > 1e-6 * size else size or 1.0)
+
+
 class ValueLearner(Algorithm):
     fast: ClassVar[Mapping[str, Any]] = FAST
     tailored: ClassVar[Tailoring] = {"maze": {"reward_scaling": "none", "reward_shift": -1.0}}
@@ -108,11 +118,8 @@ class ValueLearner(Algorithm):
         if binary or self.reward_scaling == "none":
             return 1.0
         if self.reward_scaling == "range":
-            unit = np.ptp(data.per_episode(rewards)[data.whole]) / 1000
-        else:
-            unit = rewards.std()
-        size = np.abs(rewards).mean()
-        return float(unit if unit > 1e-6 * size else size or 1.0)
+            return _unless_flat(np.ptp(data.per_episode(rewards)[data.whole]) / 1000, rewards)
+        return reward_deviation(rewards)
 
     def shaped(self, rewards: Any) -> Any:
         return self.reward_factor * rewards + self.reward_shift

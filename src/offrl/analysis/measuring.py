@@ -13,7 +13,7 @@ from offrl.errors import OffrlError
 from offrl.evaluation.rollout import episode_seeds
 from offrl.evaluation.tracing import Trace, to_go, trace
 from offrl.nets.mixers import Attention, Convolution
-from offrl.nets.sequence import TOKEN_KINDS, SequenceModel
+from offrl.nets.sequence import DECIDING_TOKEN, SequenceModel
 from offrl.nets.state_space import StateSpace
 from offrl.policy import Episodes, Policy
 from offrl.statistics import Estimate, mean_estimate
@@ -94,7 +94,9 @@ def zeroing(actors: Episodes, name: str) -> Episodes:
 
 def _with_inputs_zeroed(analysis: Analysis, task: Task, seeds: list[int]) -> list[Trace]:
     policy = analysis.policy
-    inputs = {"goal": "conditions"} if policy.about.goal else {"returns": "returns_to_go"}
+    inputs = {"goal": "conditions"} if policy.about.goal else {}
+    if policy.about.target_return is not None:
+        inputs["returns"] = "returns_to_go"
     inputs["states"] = "observations"
     if getattr(policy.actor, "action_embedding", None):
         inputs["actions"] = "actions"
@@ -148,14 +150,17 @@ def _logged(policy: Policy, data: Dataset, episodes: int) -> list[Trace]:
 
 
 def _read_mixers(analysis: Analysis, model: SequenceModel, traces: list[Trace]) -> None:
-    analysis.kinds = ("step",) if model.joiner else TOKEN_KINDS[: model.tokens_per_step]
+    analysis.kinds = model.kinds
+    if model.state_first:  # it is told its own predictions
+        unit = analysis.policy.about.reward_unit
+        traces = [each._replace(asked=each.predicted / unit) for each in traces]
     for position, block in enumerate(model.blocks):
         if isinstance(block.mixer, Convolution):
             weights = np.abs(block.mixer.filters).mean(-1)
             # Weights that reach past the window, or feed no action, keep their initial values.
             lags, kinds = np.indices(weights.shape)
             reaches = lags <= (analysis.policy.algorithm.history - 1) * len(analysis.kinds) + kinds
-            is_read = (position < len(model.blocks) - 1) | (kinds == TOKEN_KINDS.index("state"))
+            is_read = (position < len(model.blocks) - 1) | (kinds == DECIDING_TOKEN)
             analysis.filters[position] = np.where(reaches & is_read, weights, np.nan)
         elif isinstance(block.mixer, StateSpace):
             kernel = block.mixer.kernel(min(analysis.policy.about.spec.horizon, 200))

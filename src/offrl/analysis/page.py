@@ -10,6 +10,7 @@ from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import MOST_AT_ONCE, task_for
 from offrl.files import write_atomically
+from offrl.nets.sequence import SequenceModel
 from offrl.pages import render
 from offrl.policy import load_policy
 from offrl.runs import RunFolder
@@ -30,7 +31,7 @@ def analyze(
     require_count("episodes", episodes, least=1, most=MOST_AT_ONCE)
     folder = RunFolder(Path(run).expanduser())
     policy = load_policy(folder.finished_policy())
-    if policy.algorithm.aim is None:
+    if policy.algorithm.aim is None and not isinstance(policy.actor, SequenceModel):
         raise OffrlError(
             f"{policy.about.algorithm} looks only at the present state, so there is nothing to "
             "analyze. This is for the sequence models, such as dt and dc, and for rvs."

@@ -1,12 +1,14 @@
 """The application: arguments that commands share, messages and errors."""
 
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from offrl.devices import keeping_compiled
 from offrl.errors import OffrlError, printable
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
@@ -58,6 +60,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger = logging.getLogger("offrl")
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
+    os.environ.update(keeping_compiled())
     try:
         app(arguments)
     except (OffrlError, OSError, MemoryError) as error:

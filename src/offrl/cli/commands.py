@@ -10,7 +10,15 @@ from offrl.errors import OffrlError
 
 @app.command(sort_key=0)
 def study(
-    study: str, /, *, out: Path | None = None, workers: int | None = None, env: str | None = None
+    study: str,
+    /,
+    *,
+    out: Path | None = None,
+    workers: int | None = None,
+    env: str | None = None,
+    executor: str = "local",
+    group_size: int | None = None,
+    tensorboard: bool = False,
 ) -> None:
     """Train a grid of runs, then write tables and a report. Run it again to resume.
 
@@ -21,14 +29,28 @@ def study(
     out
         The study's folder; by default studies/NAME.
     workers
-        Runs at a time; by default one per core.
+        CPU processes; by default one per core, as far as memory allows.
     env
         Replaces the file's env. package:Id imports that package first.
+    executor
+        local, or slurm to submit job arrays with the file's [slurm] resources.
+    group_size
+        The most runs that train as one program; by default 1 on a CPU, and what fits on a GPU.
+    tensorboard
+        Also write each run's metrics for TensorBoard.
     """
     from offrl.cli.printing import print_comparison
     from offrl.study.running import run_study
 
-    comparison = run_study(study, out, workers=workers, env=env)
+    comparison = run_study(
+        study,
+        out,
+        workers=workers,
+        env=env,
+        executor=executor,
+        group_size=group_size,
+        tensorboard=tensorboard,
+    )
     print_comparison(comparison)
     if not any(run.status == "done" for run in comparison.runs):
         sys.exit("Error: every run failed.")
@@ -64,6 +86,7 @@ def train(
     settings: Settings = None,
     eval_episodes: int = 10,
     reference_returns: References = None,
+    tensorboard: bool = False,
 ) -> None:
     """Train one policy. Run it again to resume.
 
@@ -91,6 +114,8 @@ def train(
         Episodes in the final evaluation.
     reference_returns
         The two returns that score 0 and 100.
+    tensorboard
+        Also write the metrics for TensorBoard.
     """
     from offrl import experiment
     from offrl.cli.printing import print_run
@@ -108,6 +133,7 @@ def train(
         settings=as_pairs(settings or []),
         eval_episodes=eval_episodes,
         reference_returns=reference_returns,
+        tensorboard=tensorboard,
     )
     print_run(RunFolder(out.expanduser()))
 

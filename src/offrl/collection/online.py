@@ -23,7 +23,7 @@ from offrl.envs.making import make_env
 from offrl.envs.task import Task
 from offrl.nets.layers import MLP
 from offrl.storage import Arrays, named_arrays, read_arrays, restore, write_arrays
-from offrl.training.loop import LONGEST_SCAN, initial_state, require_finite, scan_updates
+from offrl.training.loop import LONGEST_SCAN, checked_means, initial_state, scan_updates
 
 ENVIRONMENTS = 8
 """Stepped together, with one update per joint step."""
@@ -78,8 +78,10 @@ def train_agent(
                 played[-1].ends[-1] |= (start + LONGEST_SCAN) % length == 0
                 replay = replay.add(played[-1])
                 if number:
-                    state, metrics = scan_updates(agent, LONGEST_SCAN, state, replay, seed, start)
-                    require_finite({k: np.asarray(v) for k, v in metrics.items()}, start)
+                    state, metrics = scan_updates(
+                        agent, LONGEST_SCAN, {}, state, replay, seed, start
+                    )
+                    checked_means({k: np.asarray(v) for k, v in metrics.items()}, start)
                 on_step((start + LONGEST_SCAN) * ENVIRONMENTS)
 
             experience = Experience(*map(np.concatenate, zip(*played, strict=True)))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from offrl.data.blocks import blocks, by_blocks, rows_differ
 from offrl.data.columns import flatten, list_rows, thinned
 
 SHORTEST_TIME_LIMIT = 50
@@ -45,7 +46,9 @@ def find(
     if next_observations is not None:
         reached = flatten(next_observations)
         breaks = _breaks(seen, reached, ends)
-        false_next = ends & (reached == np.roll(seen, -1, 0)).all(1) & (reached != seen).any(1)
+        rows = np.flatnonzero(ends)
+        following = seen[(rows + 1) % len(seen)]
+        false_next[rows] = (reached[rows] == following).all(1) & (following != seen[rows]).any(1)
         if goes_on is not None:
             false_next &= ~goes_on
         goes_on = ~breaks & ~(false_next & (goes_on is not None))
@@ -92,8 +95,9 @@ def _breaks(seen: np.ndarray, reached: np.ndarray, ends: np.ndarray) -> np.ndarr
     spread = sample.std(axis=0, dtype=np.float64)
     spread[spread == 0] = 1
     breaks = np.zeros(len(seen), bool)
-    differing = np.flatnonzero((reached[:-1] != seen[1:]).any(axis=1))
-    gaps = (np.abs(reached[differing] - seen[differing + 1]) / spread).max(axis=1)
+    differing = np.flatnonzero(rows_differ(reached[:-1], seen[1:]))
+    parts = np.array_split(differing, len(blocks(seen)))
+    gaps = np.concatenate([(np.abs(reached[x] - seen[x + 1]) / spread).max(axis=1) for x in parts])
     tolerance = 1e-3
     if ((gaps > tolerance) & ~ends[differing]).sum() > (~ends).sum() / 2:
         # Measured twice, or shuffled: only a gap far beyond one step's change is a break.
@@ -111,7 +115,11 @@ def _moves_smoothly(seen: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
     slow = (usual > 0) & (usual < thinned(seen).std(axis=0, dtype=np.float64) / 2)
     if not slow.any():
         return None
-    return np.append((np.abs(np.diff(seen[:, slow], axis=0)) <= 3 * usual[slow]).all(axis=1), False)
+
+    def is_near(here: np.ndarray, there: np.ndarray) -> np.ndarray:
+        return (np.abs(there - here) <= 3 * usual)[:, slow].all(axis=1)
+
+    return np.append(by_blocks(is_near, seen[:-1], seen[1:]), False)
 
 
 def _within_terminal_runs(

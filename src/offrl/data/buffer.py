@@ -1,7 +1,7 @@
 """The data on the device, and the batches gathered from it inside the compiled step."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.scaling import Scaling
+from offrl.data.steps import Rescaling, Steps, padded
 
 
 class Transitions(NamedTuple):
@@ -44,7 +45,7 @@ class Windows(NamedTuple):
 
 
 class Buffer(eqx.Module):
-    """A dataset in the networks' units. Frames stay bytes until a batch stacks them."""
+    """A dataset in the networks' units. Frames and large arrays are scaled batch by batch."""
 
     states: Float[Array, "state observation"]
     next_rows: Int[Array, " step"]
@@ -61,6 +62,8 @@ class Buffer(eqx.Module):
     frame_moments: tuple[Array, Array] | None = None
     stack: int = eqx.field(static=True, default=1)
     conditions: Float[Array, "step condition"] | None = None
+    state_scaling: Rescaling | None = None
+    action_scaling: Rescaling | None = None
 
     @classmethod
     def build(
@@ -71,55 +74,52 @@ class Buffer(eqx.Module):
         eligible: np.ndarray,
         stack: int = 1,
         conditions: np.ndarray | None = None,
+        steps: Steps | None = None,
     ) -> "Buffer":
-        states = data.states if data.has_frames else scaling.encode_observations(data.states)
+        """`steps` are already on the device, where several buffers share them."""
+        shared: Any = steps or on_device(Steps.scaled(data, scaling))
         moments = jnp.asarray(scaling.mean), jnp.asarray(scaling.deviation[:1])
+
+        def column(values: np.ndarray, kind: type) -> Any:
+            return on_device(padded(values.astype(kind), len(shared.actions)))
+
         return cls(
-            states=jax.device_put(states, may_alias=True),
-            next_rows=jnp.asarray(
-                np.where(data.next_rows == UNKNOWN, np.arange(data.steps), data.next_rows),
-                jnp.int32,
-            ),
-            actions=jnp.asarray(scaling.encode_actions(data.actions)),
-            rewards=jnp.asarray(rewards, jnp.float32),
-            terminals=jnp.asarray(data.terminals),
-            returns_to_go=jnp.asarray(returns_to_go(data, rewards), jnp.float32),
-            timesteps=jnp.asarray(data.timesteps, jnp.int32),
-            last_rows=jnp.asarray(data.per_row(data.last_rows), jnp.int32),
-            eligible=jnp.asarray(np.flatnonzero(eligible), jnp.int32),
+            **shared._asdict(),
+            rewards=column(rewards, np.float32),
+            returns_to_go=column(returns_to_go(data, rewards), np.float32),
+            eligible=column(np.flatnonzero(eligible), np.int32),
             eligible_count=jnp.int32(eligible.sum()),
             horizon=int(data.lengths.max()),
             frame_moments=moments if data.has_frames else None,
             stack=stack,
-            conditions=jax.device_put(conditions, may_alias=True),
+            conditions=on_device(conditions),
         )
 
     def padded(self, rows: int, horizon: int) -> "Buffer":
         """The same data at a fixed size, so that changing episodes need no compiling again."""
 
-        def pad(array: Array) -> Array:
-            if array.ndim == 0:
-                return array
-            return jnp.asarray(
-                np.pad(array, [(0, rows - len(array))] + [(0, 0)] * (array.ndim - 1))
-            )
+        def pad(array: Any) -> Any:
+            return on_device(padded(np.asarray(array), rows)) if array.ndim else array
 
         return replace(jax.tree.map(pad, self), horizon=horizon)
 
     def observations(self, rows: Array) -> Array:
         """Frames come as stacks, oldest first, with zeros for those before the episode."""
         if self.frame_moments is None:
-            return self.states[rows]
+            return _scaled(self.states[rows], self.state_scaling)
         lags = jnp.broadcast_to(jnp.arange(self.stack)[::-1], (*rows.shape, self.stack))
         frames = self._standard_frames(jnp.maximum(rows[..., None] - lags, 0))
         return _masked(lags <= self.timesteps[rows][..., None], frames)
 
     def next_observations(self, rows: Array) -> Array:
         if self.frame_moments is None:
-            return self.states[self.next_rows[rows]]
+            return self.observations(self.next_rows[rows])
         reached = self._standard_frames(self.next_rows[rows][..., None])
         kept = jax.lax.slice_in_dim(self.observations(rows), 1, None, axis=rows.ndim)
         return jnp.concatenate([kept, reached], axis=rows.ndim)
+
+    def actions_at(self, rows: Array) -> Array:
+        return _scaled(self.actions[rows], self.action_scaling)
 
     def transitions(self, size: int, *, key: PRNGKeyArray) -> Transitions:
         return self.transitions_at(self.draw(size, key))
@@ -128,11 +128,11 @@ class Buffer(eqx.Module):
         continues = rows < self.last_rows[rows]
         return Transitions(
             observations=self.observations(rows),
-            actions=self.actions[rows],
+            actions=self.actions_at(rows),
             rewards=self.rewards[rows],
             terminals=self.terminals[rows].astype(jnp.float32),
             next_observations=self.next_observations(rows),
-            next_actions=self.actions[rows + continues],
+            next_actions=self.actions_at(rows + continues),
             continues=continues.astype(jnp.float32),
         )
 
@@ -165,7 +165,7 @@ class Buffer(eqx.Module):
         rows = jnp.maximum(rows, starts[:, None])
         return Windows(
             observations=_masked(real, self.observations(rows)),
-            actions=jnp.where(real[..., None], self.actions[rows], 0),
+            actions=jnp.where(real[..., None], self.actions_at(rows), 0),
             returns_to_go=jnp.where(real, self.returns_to_go[rows], 0),
             timesteps=jnp.where(real, self.timesteps[rows], 0),
             real=real,
@@ -185,7 +185,7 @@ class Buffer(eqx.Module):
     def _later_states(self, rows: Array, key: PRNGKeyArray) -> Array:
         """For each row, the state that it or a later step of its episode reached."""
         later = jax.random.randint(key, rows.shape, rows, self.last_rows[rows] + 1)
-        return self.states[self.next_rows[later]]
+        return self.next_observations(later)
 
     def _standard_frames(self, rows: Array) -> Array:
         assert self.frame_moments is not None
@@ -201,6 +201,15 @@ def spread_rows(first: Array, last: Array, count: int, key: PRNGKeyArray | None)
     within = 0.5 if key is None else jax.random.uniform(key, (len(first), count))
     places = (jnp.arange(count)[None] + within) / count * (last - first + 1)[:, None]
     return jnp.minimum(first[:, None] + places.astype(jnp.int32), last[:, None])
+
+
+def on_device(arrays: Any) -> Any:
+    """On a CPU, aligned arrays are used where they lie."""
+    return jax.device_put(arrays, may_alias=True)
+
+
+def _scaled(values: Array, scaling: Rescaling | None) -> Array:
+    return values if scaling is None else scaling(values)
 
 
 def _masked(kept: Array, values: Array) -> Array:

@@ -1,17 +1,20 @@
 """Turning what a file or a caller gives into checked arrays with one row per step."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from offrl.data.blocks import aligned_empty
 from offrl.data.frames import is_frame
 from offrl.errors import OffrlError, did_you_mean
+from offrl.memory import require_memory
 
 LARGEST_ARRAY_BYTES = 32 * 2**30
 
 
-def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
+def as_numbers(name: str, values: ArrayLike, *, copy: bool = True) -> np.ndarray:
     """Finite floats of shape (rows, ...). Doubles stay doubles: large offsets need the digits.
 
     Frames stay as they are.
@@ -22,16 +25,18 @@ def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
             return array
         if array.dtype.kind not in "biufO":
             raise TypeError(f"its values are of type {array.dtype}")
-        fits_single = np.can_cast(array.dtype, np.float32)
-        array = array.astype(np.float32 if fits_single else np.float64, order="C")
+        precision = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+        if copy or array.dtype != precision or not array.flags.c_contiguous:
+            given, array = array, aligned_empty(array.shape, precision)
+            array[...] = given
     except (TypeError, ValueError) as error:
         raise OffrlError(f"{name!r} must be numbers in rows of equal length: {error}") from error
     if array.ndim == 0 or 0 in array.shape[1:]:
         raise OffrlError(f"{name!r} must have values for each step, not shape {array.shape}.")
     if array.ndim == 1:
         array = array[:, None]
-    if not (finite := np.isfinite(array)).all():
-        bad, faults = ~flatten(finite), []
+    if not math.isfinite(array.min(initial=0)) or not math.isfinite(array.max(initial=0)):
+        bad, faults = ~flatten(np.isfinite(array)), []
         for column in np.flatnonzero(bad.any(axis=0))[:10]:
             rows = np.flatnonzero(bad[:, column])
             kind = "NaN" if np.isnan(array[rows[0]].flat[column]) else "infinite"
@@ -46,7 +51,7 @@ def as_numbers(name: str, values: ArrayLike) -> np.ndarray:
 
 def as_scalars(name: str, values: ArrayLike) -> np.ndarray:
     """Finite doubles of shape (rows,); a single column is accepted too."""
-    array = as_numbers(name, values)
+    array = as_numbers(name, values, copy=False)
     if array.shape[1:] != (1,):
         raise OffrlError(f"{name!r} must hold one value per step, not shape {array.shape}.")
     return array[:, 0].astype(np.float64)
@@ -73,6 +78,8 @@ def require_size(name: str, size: int) -> None:
             f"{name!r} takes {size / 2**30:,.0f} GiB; the limit for one array is "
             f"{LARGEST_ARRAY_BYTES // 2**30} GiB. Use a part of the data."
         )
+    if size > 2**26:  # asking the system takes longer than reading a small array
+        require_memory(repr(name), size, "Use a part of the data.")
 
 
 def missing_key(key: str, present: Iterable[object]) -> OffrlError:

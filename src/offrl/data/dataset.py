@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offrl.data import boundaries
+from offrl.data.blocks import joined, rows_differ
 from offrl.data.columns import as_flags, as_numbers, as_scalars, list_rows, require_rows
 from offrl.data.frames import is_frame
 from offrl.data.hindsight import Example
@@ -90,19 +91,21 @@ class Dataset:
         next_observations: ArrayLike | None = None,
         episode_ends: ArrayLike | None = None,
         discrete: bool = False,
+        copy: bool = True,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
 
         `episode_ends` marks last rows that are known without saying why the episode ended.
         `observations` may hold one more row per episode: the state that its last action reached.
-        Actions are continuous unless `discrete` is set.
+        Actions are continuous unless `discrete` is set. With `copy=False` the dataset may keep the
+        arrays themselves, which must then never change.
         """
         earned = as_scalars("rewards", rewards)
         steps = len(earned)
         if steps == 0:
             raise OffrlError("There are no steps: 'rewards' is empty.")
-        taken = _as_actions(actions, discrete)
-        seen = as_numbers("observations", observations)
+        taken = _as_actions(actions, discrete, copy)
+        seen = as_numbers("observations", observations, copy=copy)
         flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
         ended, timed_out, known = (
             np.zeros(steps, bool) if values is None else as_flags(name, values)
@@ -113,7 +116,7 @@ class Dataset:
         reached = None
         flagged = boundaries.offsets_of(ended | timed_out | known)
         if next_observations is not None:
-            reached = as_numbers("next_observations", next_observations)
+            reached = as_numbers("next_observations", next_observations, copy=False)
         elif len(seen) == steps + len(flagged) - 1:
             seen, reached = np.delete(seen, _final_rows(flagged), 0), _without_first(seen, flagged)
         require_rows(steps, observations=seen)
@@ -159,12 +162,12 @@ class Dataset:
         terminals[last_rows] = [episode.terminated for episode in episodes]
         timeouts[last_rows] = [each.truncated and not each.terminated for each in episodes]
         return cls(
-            states=np.concatenate(
+            states=joined(
                 [each.observations[: len(each.rewards)] for each in episodes]
                 + [each.observations[len(each.rewards) :] for each in episodes]
             ),
             next_rows=next_rows,
-            actions=_as_actions(np.concatenate([each.actions for each in episodes]), discrete),
+            actions=_as_actions(joined([each.actions for each in episodes]), discrete, False),
             rewards=np.concatenate([episode.rewards for episode in episodes]),
             terminals=terminals,
             timeouts=timeouts,
@@ -333,9 +336,9 @@ class Episode:
         return cls(seen, taken, earned, terminated, truncated)
 
 
-def _as_actions(actions: ArrayLike, discrete: bool) -> np.ndarray:
+def _as_actions(actions: ArrayLike, discrete: bool, copy: bool = True) -> np.ndarray:
     if not discrete:
-        return as_numbers("actions", actions)
+        return as_numbers("actions", actions, copy=copy)
     choices = as_scalars("actions", actions)
     if (fractional := np.flatnonzero(choices != np.round(choices))).size:
         row = fractional[0]
@@ -361,7 +364,7 @@ def _link(
     if reached is None:
         return seen, next_rows
     apart = next_rows == UNKNOWN
-    apart[:-1] |= (reached[:-1] != seen[1:]).any(axis=tuple(range(1, seen.ndim)))
+    apart[:-1] |= rows_differ(reached[:-1], seen[1:])
     apart &= ~cuts.false_next
     next_rows[apart] = len(seen) + np.arange(apart.sum())
-    return np.concatenate([seen, reached[apart]]), next_rows
+    return joined([seen, reached[apart]]), next_rows

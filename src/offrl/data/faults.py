@@ -1,6 +1,6 @@
 """Faults of real logs that no single value shows: resets, stuck sensors and too tidy actions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -29,13 +29,13 @@ def unflagged_resets(data: Dataset) -> Iterator[str]:
     if len(inside) < 20:
         return
     states = flatten(data.states)
-    jumped = _standing_apart(_surprises(data, inside), thinned(states).std(axis=0, dtype=float))
-    rows = inside[jumped.any(axis=1)]
+    jumps = _jumps(_surprises(data, inside), inside, thinned(states).std(axis=0, dtype=float))
+    rows = np.unique(np.concatenate(jumps))
     # The step after a reset surprises too. So does the return from a glitch, which is no reset.
     there, back = (states[np.minimum(rows + n, len(states) - 1)] - states[rows] for n in (1, 2))
     is_glitch = np.abs(back).max(axis=1) < np.abs(there).max(axis=1) / 10
     if (rows := rows[(np.diff(rows, prepend=-9) > 2) & ~is_glitch]).size:
-        columns = np.flatnonzero(jumped[np.isin(inside, rows)].any(axis=0))
+        columns = np.flatnonzero([np.isin(own, rows).any() for own in jumps])
         yield (
             f"Possible unflagged reset after {data.rows_text(rows)}: "
             f"{data.columns_text('observation', columns)} jumped far from where the steps before "
@@ -43,8 +43,8 @@ def unflagged_resets(data: Dataset) -> Iterator[str]:
         )
 
 
-def _surprises(data: Dataset, rows: np.ndarray) -> np.ndarray:
-    """How far each step lands from a linear forecast, which makes fast systems look slow."""
+def _surprises(data: Dataset, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    """How far steps land from a linear forecast, which makes fast systems look slow."""
     states, actions = flatten(data.states), flatten(data.actions)
     span = np.ptp(states, axis=0)
     turn = sum(np.isclose(span, each, rtol=0.02) * each for each in (2 * np.pi, 360))
@@ -57,7 +57,7 @@ def _surprises(data: Dataset, rows: np.ndarray) -> np.ndarray:
         return change - turn * np.round(change / np.where(turn > 0, turn, np.inf))
 
     if len(rows) < FEWEST_ROWS or states.shape[1] > MOST_COLUMNS:
-        return np.abs(moves(rows))
+        return lambda part: np.abs(moves(part))
     origin = np.median(thinned(states), axis=0)
 
     def causes(rows: np.ndarray) -> np.ndarray:
@@ -70,26 +70,34 @@ def _surprises(data: Dataset, rows: np.ndarray) -> np.ndarray:
     usual = (sizes <= 3 * np.quantile(sizes, 0.95, axis=0)).all(axis=1)
     usual = usual if usual.mean() > 0.5 else np.ones_like(usual)
     weights = np.linalg.lstsq(inputs[usual], changes[usual])[0]
-    parts = np.array_split(rows, 1 + len(rows) // 100_000)
-    misses = (moves(part) - causes(part) @ weights for part in parts)
-    return np.concatenate([np.abs(miss, dtype=np.float32, casting="unsafe") for miss in misses])
+    return lambda part: np.abs(moves(part) - causes(part) @ weights).astype(np.float32)
 
 
-def _standing_apart(surprises: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    apart = np.zeros(surprises.shape, bool)
-    for column, (sizes, spread) in enumerate(zip(surprises.T, spreads, strict=True)):
+def _jumps(
+    surprises: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, spreads: np.ndarray
+) -> list[np.ndarray]:
+    """For each column, the rows whose surprise stands apart."""
+    limits = JUMP * np.quantile(surprises(thinned(rows)), 0.95, axis=0)
+    least = np.where((limits > 0) & (spreads > 0), limits / 3, np.inf)
+    tails = []
+    for part in np.array_split(rows, 1 + len(rows) // 100_000):
+        sizes = surprises(part)
+        places, columns = np.nonzero(sizes > least)
+        tails.append((part[places], columns, sizes[places, columns]))
+    (found, columns, all_sizes), jumps = map(np.concatenate, zip(*tails, strict=True)), []
+    for column, (far, spread) in enumerate(zip(limits, spreads, strict=True)):
+        sizes = all_sizes[columns == column]
         # Impacts give a tail that thins out steadily, while resets stand apart from all else.
-        far = JUMP * np.quantile(thinned(sizes), 0.95)
         while 0 < (sizes > far).sum() < ((sizes > far / 3) & (sizes <= far)).sum():
             far *= 3
-        apart[:, column] = (sizes > far) & (sizes > spread / 2) & (far > 0) & (spread > 0)
-    return apart
+        jumps.append(found[columns == column][(sizes > far) & (sizes > spread / 2)])
+    return jumps
 
 
 def error_codes(data: Dataset) -> Iterator[str]:
     """Values such as −999, which lie far from all others however often they come."""
     for kind, logged in (("observation", data.observations), ("action", data.actions)):
-        for column, values in enumerate(flatten(logged).T):
+        for column, values in enumerate(map(np.ascontiguousarray, flatten(logged).T)):
             for end in (values.min(), values.max()):
                 rest = values[values != end]
                 if len(np.unique(thinned(rest, 2000))) < 20 or len(rest) < len(values) / 2:
@@ -104,12 +112,15 @@ def error_codes(data: Dataset) -> Iterator[str]:
 
 def stuck_sensors(data: Dataset) -> Iterator[str]:
     """Columns that repeat a value for far longer than their other runs would ever suggest."""
-    for column, values in enumerate(flatten(data.observations).T):
-        starts = np.append(0, np.flatnonzero(values[1:] != values[:-1]) + 1)
+    is_first = data.timesteps == 0
+    for column, values in enumerate(map(np.ascontiguousarray, flatten(data.observations).T)):
+        if (changes := values[1:] != values[:-1]).sum() > len(values) - SHORTEST_STUCK_RUN:
+            continue
+        starts = np.flatnonzero(np.append(True, changes))
         lengths = np.diff(starts, append=len(values))
         if len(starts) < 50 or len(np.unique(thinned(values[starts], 2000))) < 20:
             continue  # a switch or a set point
-        if (data.timesteps[starts] == 0).mean() > 0.5:
+        if is_first[starts].mean() > 0.5:
             continue  # something that is fixed for each episode
         usual = np.quantile(lengths, 0.9)
         if (runs := np.flatnonzero(lengths >= SHORTEST_STUCK_RUN * usual)).size:
@@ -124,12 +135,11 @@ def stuck_sensors(data: Dataset) -> Iterator[str]:
 def uniform_actions(data: Dataset) -> Iterator[str]:
     if data.steps < FEWEST_ROWS:
         return
-    actions = flatten(data.actions).astype(np.float64)
-    sample, spread = thinned(actions), actions.std(axis=0)
+    sample = thinned(flatten(data.actions)).astype(np.float64)
     nearly_constant = (sample == np.median(sample, axis=0)).mean(axis=0) > 0.99
     is_fixed = np.zeros_like(nearly_constant)
     if not data.has_frames:
-        is_fixed = _unexplained(data, actions) < LEAST_VARIETY * spread
+        is_fixed = _unexplained(data) < LEAST_VARIETY * sample.std(axis=0)
     for columns, reason in (
         (nearly_constant, "has one value in over 99% of steps"),
         (is_fixed & ~nearly_constant, "is all but fixed by the observation"),
@@ -143,14 +153,14 @@ def uniform_actions(data: Dataset) -> Iterator[str]:
             )
 
 
-def _unexplained(data: Dataset, actions: np.ndarray) -> np.ndarray:
+def _unexplained(data: Dataset) -> np.ndarray:
     """Per column, the 90th percentile of the error in guessing it from the observation.
 
     The guess is the better of a clipped linear rule and the nearest step in the log's other half.
     """
     rows = thinned(np.arange(data.steps), 20_000)
     seen = flatten(data.observations)[rows].astype(np.float64)
-    varies, taken = np.ptp(seen, axis=0) > 0, actions[rows]
+    varies, taken = np.ptp(seen, axis=0) > 0, flatten(data.actions)[rows].astype(np.float64)
     if not 0 < varies.sum() <= min(MOST_COLUMNS, len(rows) / 20):
         return np.full(taken.shape[1], np.inf)
     seen = (seen[:, varies] - seen.mean(axis=0)[varies]) / seen.std(axis=0)[varies]

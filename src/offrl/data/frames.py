@@ -12,7 +12,6 @@ SMALLEST_SIDE = 36
 """What the encoder's three convolutions need. Smaller grids count as vectors."""
 MOST_CHANNELS = 16
 ATARI_SHAPE = (84, 84)
-ALIGNMENT = 64
 
 
 def is_frame(shape: tuple[int, ...], dtype: object) -> bool:
@@ -21,14 +20,6 @@ def is_frame(shape: tuple[int, ...], dtype: object) -> bool:
         return False
     has_channels = len(shape) == 2 or min(shape[0], shape[2]) <= MOST_CHANNELS
     return has_channels and sorted(shape)[-2] >= SMALLEST_SIDE
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: np.typing.DTypeLike = np.uint8) -> np.ndarray:
-    """An array that JAX can use on a CPU where it lies. It copies those that NumPy places."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    block = np.empty(size + ALIGNMENT, np.uint8)
-    start = -block.ctypes.data % ALIGNMENT
-    return block[start : start + size].view(dtype).reshape(shape)
 
 
 def is_atari_screen(shape: tuple[int, ...]) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
@@ -65,23 +66,29 @@ def with_copies(data: Dataset, held: np.ndarray) -> np.ndarray:
 
 def fingerprints(data: Dataset, scaling: Scaling) -> np.ndarray:
     """Per row, a hash of the steps from there on. It is coarse, so that it survives rounding."""
-    seen, hashes = flatten(data.observations), np.zeros(data.steps, np.uint64)
-    prime, columns = np.uint64(0x9E3779B97F4A7C15), [*scaling.encode_actions(data.actions).T]
-    if data.has_frames:
-        columns += [seen.sum(axis=1, dtype=np.uint32)]
-    else:
-        varying = zip(
-            scaling.columns[:FINGERPRINTED_COLUMNS], scaling.mean, scaling.deviation, strict=False
-        )
-        columns += [((seen[:, n] - mean) / unit).clip(-1e9, 1e9) for n, mean, unit in varying]
-    for column in columns:
-        # The offset keeps round values away from the edge of a level.
-        levels = np.floor(LEVELS_PER_DEVIATION * column + 0.382).astype(np.int64)
-        hashes = hashes * prime + levels.view(np.uint64)
-    hashes ^= hashes >> np.uint64(29)
-    steps_left, found = data.per_row(data.last_rows) - np.arange(data.steps), hashes
+    prime = np.uint64(0x9E3779B97F4A7C15)
+
+    def hashed(seen: np.ndarray, taken: np.ndarray) -> np.ndarray:
+        hashes, columns = np.zeros(len(seen), np.uint64), [*scaling.encode_actions(taken).T]
+        if data.has_frames:
+            columns += [seen.sum(axis=1, dtype=np.uint32)]
+        else:
+            first = scaling.columns[:FINGERPRINTED_COLUMNS]
+            varying = zip(first, scaling.mean, scaling.deviation, strict=False)
+            columns += [((seen[:, n] - mean) / unit).clip(-1e9, 1e9) for n, mean, unit in varying]
+        for column in columns:
+            # The offset keeps round values away from the edge of a level.
+            levels = np.floor(LEVELS_PER_DEVIATION * column + 0.382).astype(np.int64)
+            hashes = hashes * prime + levels.view(np.uint64)
+        return hashes ^ hashes >> np.uint64(29)
+
+    hashes = by_blocks(hashed, flatten(data.observations), data.actions)
+    found, goes_on, is_last = hashes.copy(), np.ones(data.steps, bool), np.zeros(data.steps, bool)
+    is_last[data.last_rows] = True
     for lag in range(1, FINGERPRINTED_STEPS):
-        found = found * prime + np.roll(hashes, -lag) * (lag <= steps_left)
+        goes_on &= ~np.roll(is_last, 1 - lag)
+        found *= prime
+        np.add(found[:-lag], hashes[lag:], out=found[:-lag], where=goes_on[:-lag])
     return found.view(np.int64)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data import faults
+from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten, list_rows, thinned
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.scaling import EXTREME, plausible_range, range_without_glitches
@@ -84,7 +85,7 @@ def _findings(data: Dataset) -> Iterator[str]:
         if (constant := np.flatnonzero(columns.min(axis=0) == columns.max(axis=0))).size:
             fate = "Networks never see them." if name == "observation" else "Policies repeat them."
             yield f"Constant {name} values in {data.columns_text(name, constant)}. {fate}"
-    if not data.discrete and (data.actions == np.round(data.actions)).all():
+    if not data.discrete and by_blocks(lambda x: x == np.round(x), data.actions).all():
         yield "All actions are whole numbers. Not being declared discrete, they are continuous."
     if data.rewards.min() == data.rewards.max() and not data.terminals.any():
         yield f"Every reward is {data.rewards[0]:g}, so no behaviour is better than another."
@@ -114,9 +115,11 @@ def _outliers(data: Dataset, allowed: Callable[[str, np.ndarray], Range]) -> Ite
             continue
         columns = flatten(values)
         low, high = allowed(name, flatten(typical))
-        outside = (columns < low) | (columns > high) | (np.abs(columns) > LARGEST_VALUE)
-        for column in np.flatnonzero(outside.any(axis=0))[:5]:
-            found = np.flatnonzero(outside[:, column])
+        low, high = np.maximum(low, -LARGEST_VALUE), np.minimum(high, LARGEST_VALUE)
+        least, most = columns.min(axis=0, initial=np.inf), columns.max(axis=0, initial=-np.inf)
+        for column in np.flatnonzero((least < low) | (most > high))[:5]:
+            own = columns[:, column]
+            found = np.flatnonzero((own < low[column]) | (own > high[column]))
             kind = name.removesuffix("s")
             place = "" if kind == "reward" else f" in {data.columns_text(kind, column)}"
             yield (

@@ -1,9 +1,11 @@
 """Between the user's units and the networks'. Done in doubles, so that any offset or unit works."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from offrl.data.blocks import blocks, by_blocks
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError
@@ -97,7 +99,8 @@ class Scaling:
 
 def without_glitches(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each column's lowest and highest value."""
-    _, usual = _usual(values)
+    least, most = range_without_glitches(values, EXTREME)
+    usual = by_blocks(lambda x: (least <= x) & (x <= most), values)
     low = values.min(axis=0, where=usual, initial=np.inf)
     return low, values.max(axis=0, where=usual, initial=-np.inf)
 
@@ -105,9 +108,16 @@ def without_glitches(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _moments(observations: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     flat = flatten(observations)
     columns = np.flatnonzero(flat.min(axis=0) < flat.max(axis=0))
-    varying, usual = _usual(flat[:, columns])
-    mean = varying.mean(axis=0, where=usual, dtype=np.float64)
-    return columns, mean, varying.std(axis=0, where=usual, dtype=np.float64)
+    low, high = (limit[columns] for limit in range_without_glitches(flat, EXTREME))
+
+    def total(term: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+        parts = (flat[rows][:, columns] for rows in blocks(flat))
+        sums = [term(x).sum(0, np.float64, where=(low <= x) & (x <= high)) for x in parts]
+        return np.sum(sums, axis=0)
+
+    count = total(np.ones_like)
+    mean = total(lambda x: x) / count
+    return columns, mean, np.sqrt(total(lambda x: np.square(x - mean)) / count)
 
 
 def _frame_moments(frames: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -115,9 +125,3 @@ def _frame_moments(frames: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     sample = thinned(frames, SAMPLED_FRAMES).astype(np.float32)
     mean = sample.mean(axis=0)
     return np.arange(0), mean, np.array([max((sample - mean).std(), 1.0)], np.float32)
-
-
-def _usual(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """`values`, and which of them are not glitches."""
-    low, high = range_without_glitches(values, EXTREME)
-    return values, (low <= values) & (values <= high)

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from offrl.algorithms.following import Follower
 from offrl.data.buffer import Windows
 from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import LARGEST_INPUT
@@ -35,7 +34,8 @@ class Controller:
 
     @property
     def has_state(self) -> bool:
-        return bool(self.policy.about.spec.frame_shape or self.policy.algorithm.aim)
+        remembers = self.fresh.first_memory is not None
+        return bool(self.policy.about.spec.frame_shape or self.policy.algorithm.aim or remembers)
 
     @cached_property
     def _books(self) -> tuple[list[tuple[int, ...]], Any]:
@@ -108,14 +108,8 @@ class Controller:
         return seen, jnp.maximum(distance, jnp.where(is_sound, 0, BROKEN).max(1))
 
     def _told(self, step: Any) -> Array | None:
-        guide, algorithm = self.fresh.guide, self.policy.algorithm
-        if guide is None:
-            return None
-        ahead = algorithm.steps_ahead if isinstance(algorithm, Follower) else 0
-        now = step.astype(np.int32)[:, None]
-        steps = now + np.arange(1 - algorithm.history, ahead + 1, dtype=np.int32)[None]
-        is_known = (steps >= 0) & ((steps < len(guide)) | (steps <= now))
-        return jnp.where(is_known[..., None], jnp.asarray(guide)[steps.clip(0, len(guide) - 1)], 0)
+        guide = self.fresh.guide
+        return None if guide is None else self.fresh.told(guide, step, jnp)
 
     def _raw(self, action: Array) -> Array:
         scaling, shape = self.policy.scaling, self.policy.about.layout.action_shape

@@ -14,7 +14,7 @@ from offrl.data.columns import thinned
 from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.deployment.controller import Controller, coarse
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, missing_extra
 from offrl.files import write_atomically
 from offrl.policy import Episodes, Policy
 
@@ -48,9 +48,7 @@ def export(
         import jax2onnx
         import onnxruntime
     except ImportError:
-        raise OffrlError(
-            "Exporting needs offrl's onnx extra: `uv sync --extra onnx` or `pip install '.[onnx]'`."
-        ) from None
+        raise missing_extra("Exporting", "onnx") from None
 
     def episodes(count: int) -> Episodes:
         actors = Episodes(policy, [0] * count, target_return, values=values)

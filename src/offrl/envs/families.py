@@ -7,7 +7,7 @@ import re
 
 from gymnasium.envs.registration import EnvSpec
 
-from offrl.errors import OffrlError
+from offrl.errors import missing_extra
 
 # The returns of a random and an expert policy, from D4RL's infos.py.
 D4RL_REFERENCES = {
@@ -52,10 +52,7 @@ def import_provider(env: str) -> None:
                 with contextlib.redirect_stderr(io.StringIO()):  # notices about other environments
                     importlib.import_module(package)
             except ImportError:
-                raise OffrlError(
-                    f"{env} needs offrl's {extra} extra: `uv sync --extra {extra}` or "
-                    f"`pip install '.[{extra}]'`."
-                ) from None
+                raise missing_extra(env, extra) from None
 
 
 def simulator_packages(spec: EnvSpec) -> tuple[str, ...]:

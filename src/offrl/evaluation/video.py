@@ -14,13 +14,12 @@ import imageio.v2 as imageio
 
 from offrl.envs.making import make_env
 from offrl.envs.task import Task
-from offrl.errors import OffrlError
+from offrl.errors import OffrlError, missing_extra
 from offrl.files import built_aside
 
 MOST_FRAMES_PER_SECOND = 30
 PLANE = 0
 """MuJoCo's number for that kind of shape."""
-_EXTRA = "Install offrl's video extra: `uv sync --extra video` or `pip install '.[video]'`."
 
 
 def film_path(video: str | os.PathLike[str] | None) -> Path | None:
@@ -33,7 +32,7 @@ def film_path(video: str | os.PathLike[str] | None) -> Path | None:
     if path.is_dir():
         raise OffrlError(f"{path} is a folder.")
     if path.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
-        raise OffrlError(f"Writing .mp4 needs FFmpeg; .gif does not. {_EXTRA}")
+        raise missing_extra("Writing .mp4, unlike .gif,", "video")
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
         os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -66,7 +65,7 @@ class _Filmed(gym.Wrapper):
             try:
                 frame = self.env.render()
             except gym.error.DependencyNotInstalled as error:
-                raise OffrlError(f"This environment draws with pygame. {_EXTRA}") from error
+                raise missing_extra("Drawing this environment", "video") from error
             except Exception as error:  # OpenGL fails in many ways
                 raise OffrlError(
                     f"Cannot draw the environment ({error}). With no display, MuJoCo needs EGL: "

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
-from offrl.nets.actors import choice_log_density, squashed, squashed_log_density
+from offrl.nets.actors import choice_log_density, normal_log_density, squashed, squashed_log_density
 from offrl.nets.layers import Linear
 
 LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION = -5.0, 2.0
@@ -67,6 +67,30 @@ class GaussianHead(eqx.Module):
     def entropy(self, features: Features, noise: Actions) -> Float[Array, " *step"]:
         """Estimated from one sample."""
         return -squashed(*self.gaussian(features), noise)[1]
+
+
+class SteadyGaussianHead(eqx.Module):
+    """A Gaussian around a tanh mean, with a deviation that does not depend on the features."""
+
+    mean: DeterministicHead
+    raw_deviation: Float[Array, " action"]
+
+    def __call__(self, features: Features) -> Actions:
+        return self.mean(features)
+
+    @property
+    def log_deviation(self) -> Array:
+        return self.raw_deviation.clip(LOWEST_LOG_DEVIATION, HIGHEST_LOG_DEVIATION)
+
+    def error(self, features: Features, actions: Actions) -> Float[Array, " *step"]:
+        log_deviation = jnp.broadcast_to(self.log_deviation, actions.shape)
+        standard = (actions - self(features)) * jnp.exp(-log_deviation)
+        return -normal_log_density(standard, log_deviation).sum(-1)
+
+    def entropy(self, features: Features, noise: Actions) -> Float[Array, " *step"]:
+        return jnp.full(
+            noise.shape[:-1], -normal_log_density(jnp.ones(()), self.log_deviation).sum()
+        )
 
 
 class ReturnHead(eqx.Module):

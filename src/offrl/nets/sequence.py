@@ -13,8 +13,8 @@ from offrl.nets.heads import ReturnHead
 from offrl.nets.layers import MLP, LayerNorm, Linear, dropout, split
 from offrl.nets.mixers import Attention, Mixer, Real, Tokens, Weights
 
-TOKEN_KINDS = ("return", "state", "action")
-"""A step's tokens, in order. The last is optional."""
+DECIDING_TOKEN = 1
+"""Of a step's tokens, the first that has seen both the return and the state."""
 EVERY = slice(None)
 
 
@@ -71,25 +71,32 @@ class SequenceModel(eqx.Module):
     head: Any
     return_head: ReturnHead | None
     dropout_rate: float = eqx.field(static=True)
+    state_first: bool = eqx.field(static=True, default=False)
+    """The state's token comes before the return's, and so can predict it."""
 
     @property
-    def tokens_per_step(self) -> int:
-        return 1 if self.joiner else 2 if self.action_embedding is None else 3
+    def kinds(self) -> tuple[str, ...]:
+        """A step's tokens, in order."""
+        if self.joiner:
+            return ("step",)
+        told = ("state", "return") if self.state_first else ("return", "state")
+        return told if self.action_embedding is None else (*told, "action")
 
     def __call__(self, windows: Windows, *, key: PRNGKeyArray | None = None) -> Array:
         return self.head(self.features(windows, key=key))
 
-    def features(self, windows: Windows, *, key: PRNGKeyArray | None = None) -> Tokens:
+    def features(
+        self, windows: Windows, *, key: PRNGKeyArray | None = None, read: slice | None = None
+    ) -> Tokens:
+        """At the tokens `read`; by default at each step's deciding token."""
         input_key, *block_keys, conditioning_key = split(key, len(self.blocks) + 2)
         tokens, real = self._tokens(windows, conditioning_key)
         tokens = dropout(tokens, self.dropout_rate, key=input_key)
         for block, block_key in zip(self.blocks[:-1], block_keys, strict=False):
             tokens = block(tokens, real, EVERY, key=block_key)
-        # Only state tokens are read, so the last block computes no others.
-        states = (
-            EVERY if self.joiner else slice(TOKEN_KINDS.index("state"), None, self.tokens_per_step)
-        )
-        return self.output_norm(self.blocks[-1](tokens, real, states, key=block_keys[-1]))
+        # The last block computes no tokens that are not read.
+        read = read or (EVERY if self.joiner else slice(DECIDING_TOKEN, None, len(self.kinds)))
+        return self.output_norm(self.blocks[-1](tokens, real, read, key=block_keys[-1]))
 
     def step(self, windows: Windows, memories: list[Array]) -> tuple[Array, list[Array]]:
         """The newest step's features, for recurrent mixers, whose memories hold all before it."""
@@ -112,6 +119,8 @@ class SequenceModel(eqx.Module):
 
     def _tokens(self, windows: Windows, key: PRNGKeyArray | None = None) -> tuple[Tokens, Real]:
         parts = [self.conditioning(windows, key), self.encoder(windows.observations)]
+        if self.state_first:
+            parts.reverse()
         if self.action_embedding is not None:
             actions = windows.actions
             if self.joiner:

@@ -1,10 +1,10 @@
-"""How long runs will take, from their arithmetic and this machine's measured speed."""
+"""What runs will take in time and memory, from their programs and this machine's measured speed."""
 
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.data.buffer import Buffer
 from offrl.data.holdout import TARGETS_OF_EACH_KIND
+from offrl.devices import device_name
+from offrl.errors import OffrlError
 from offrl.experiment import CURVE_EPISODES, Run
 from offrl.nets.frames import Frames
-from offrl.training.arithmetic import matrix_product_flops
-from offrl.training.fitting import CURVE_POINTS
+from offrl.training.arithmetic import Cost, update_cost
+from offrl.training.fitting import CURVE_POINTS, free_on_accelerator
 from offrl.workers import run_jobs
 
 SHARE_OF_PEAK = 0.65
@@ -25,27 +27,47 @@ ENV_STEP_SECONDS = 3e-4
 START_SECONDS, ESTIMATE_SECONDS = 3.0, 20.0
 
 
-def expected_seconds(runs: list[Run]) -> list[float]:
-    """A rough time for each run in one worker."""
-    (measured,) = run_jobs(_peak_flops, [None], 1)
-    rate, seconds = SHARE_OF_PEAK * (measured.value or 5e10), []
+class Need(NamedTuple):
+    training_seconds: float
+    other_seconds: float
+    memory: int
+    """Of an update."""
+
+
+@dataclass(frozen=True)
+class Forecast:
+    device: str
+    gpus: int
+    device_memory: int | None
+    """Free on each accelerator; None on a CPU."""
+    needs: list[Need]
+
+
+def forecast(runs: list[Run]) -> Forecast:
+    """Made in a worker, so that the calling process never holds a GPU."""
+    (outcome,) = run_jobs(_forecast, [runs], 1)
+    if outcome.failure:
+        raise OffrlError(f"The study cannot start: {outcome.failure}")
+    return outcome.value
+
+
+def _forecast(runs: list[Run], report: Callable[[float], None]) -> Forecast:
+    rate, needs = SHARE_OF_PEAK * peak_flops(), []
     for run in runs:
         layout = run.problem.layout
-        spec = Spec.of(run.problem.scaling, layout.horizon)
-        update = _update_flops(run.algorithm, spec) / rate + UPDATE_OVERHEAD_SECONDS
-        curve = (CURVE_POINTS - 1) * min(CURVE_EPISODES, run.eval_episodes)
-        played = (
-            run.eval_episodes * 2 * TARGETS_OF_EACH_KIND
-            if run.matched
-            else curve + run.eval_episodes
-        )
-        env_steps = played * layout.horizon if run.problem.task else 0
-        fixed = START_SECONDS + run.estimated * ESTIMATE_SECONDS
-        seconds.append(fixed + run.algorithm.steps * update + env_steps * ENV_STEP_SECONDS)
-    return seconds
+        cost = _cost(run.algorithm, Spec.of(run.problem.scaling, layout.horizon))
+        played = run.eval_episodes + (CURVE_POINTS - 1) * min(CURVE_EPISODES, run.eval_episodes)
+        if run.matched:
+            played = run.eval_episodes * 2 * TARGETS_OF_EACH_KIND
+        playing = played * layout.horizon * ENV_STEP_SECONDS if run.problem.task else 0
+        training = run.algorithm.steps * (cost.flops / rate + UPDATE_OVERHEAD_SECONDS)
+        other = START_SECONDS + run.estimated * ESTIMATE_SECONDS + playing
+        needs.append(Need(training, other, cost.memory))
+    gpus = jax.local_device_count() if jax.default_backend() == "gpu" else 0
+    return Forecast(device_name(), gpus, free_on_accelerator(), needs)
 
 
-def _peak_flops(job: None, report: Callable[[float], None]) -> float:
+def peak_flops() -> float:
     matrix, times = jnp.ones((1024, 1024)), []
     for _ in range(4):
         start = time.perf_counter()
@@ -55,11 +77,11 @@ def _peak_flops(job: None, report: Callable[[float], None]) -> float:
 
 
 @cache
-def _update_flops(algorithm: Algorithm, spec: Spec) -> float:
-    def arguments() -> Any:
-        key, row, index = jax.random.key(0), jnp.zeros(1), jnp.zeros(1, jnp.int32)
+def _cost(algorithm: Algorithm, spec: Spec) -> Cost:
+    def stand_in() -> Buffer:
+        row, index, inputs = jnp.zeros(1), jnp.zeros(1, jnp.int32), algorithm.inputs(spec)
         states = jnp.zeros((1, *(spec.frame_shape or (spec.observation_size,))))
-        actions, inputs = jnp.zeros((1, spec.action_size)), algorithm.inputs(spec)
+        actions = jnp.zeros((1, spec.action_size))
         buffer = Buffer(
             states, index, actions, row, row > 0, row, index, index, index, index[0], spec.horizon
         )
@@ -67,6 +89,9 @@ def _update_flops(algorithm: Algorithm, spec: Spec) -> float:
             buffer = replace(buffer, conditions=row[None])
         if isinstance(inputs, Frames):
             buffer = replace(buffer, frame_moments=(states[0], row), stack=inputs.stack)
-        return algorithm.init(key, spec), algorithm.sample(buffer, key), key
+        return buffer
 
-    return matrix_product_flops(algorithm.update, *jax.eval_shape(arguments))
+    try:
+        return update_cost(algorithm, spec, jax.eval_shape(stand_in))
+    except Exception:  # a user's method may be at fault, which fails its own runs and no others
+        return Cost(0, 0)

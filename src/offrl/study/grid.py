@@ -33,7 +33,24 @@ MOST_RUNS = 10_000
 
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[StrictInt, Field(gt=0, lt=2**31)]
+Plain = Annotated[str, Field(pattern=r"^\w[\w.,:+&|-]*$")]
 Seed = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+
+
+class Resources(BaseModel):
+    """What each Slurm job asks for. The names go into a script, so they are kept plain."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    partition: Plain | None = None
+    account: Plain | None = None
+    qos: Plain | None = None
+    constraint: Plain | None = None
+    minutes: Annotated[Count, Field(ge=5)] = 60
+    cpus: Count = 1
+    memory_gb: Count = 4
+    gpus: Annotated[StrictInt, Field(ge=0)] = 0
+    at_once: Count = 64
 
 
 class Study(BaseModel):
@@ -52,6 +69,7 @@ class Study(BaseModel):
     reference_returns: tuple[float, float] | None = None
     match: Annotated[str, AfterValidator(checked_feature)] | None = None
     settings: dict[str, dict[str, Any]] = {}
+    slurm: Resources = Resources()
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +107,9 @@ def read_study(path: Path) -> Study:
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise OffrlError(f"not a TOML file in UTF-8: {error}.") from error
         except ValidationError as error:
-            raise invalid_values("key", error, Study.model_fields) from None
+            in_table = all(e["loc"][0] == "slurm" and e["loc"][1:] for e in error.errors())
+            known = (Resources if in_table else Study).model_fields
+            raise invalid_values("key", error, known) from None
         _check(study)
     return study
 

@@ -2,29 +2,28 @@
 
 import json
 import logging
-from collections.abc import Callable
-from contextlib import suppress
+import shutil
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
-from functools import lru_cache
 from os import PathLike
 from pathlib import Path
 
-from offrl.catalog import load_from
-from offrl.envs.task import register_in_worker
-from offrl.errors import OffrlError
-from offrl.experiment import device_name
+from offrl.errors import OffrlError, require_count, unknown_name
 from offrl.files import exclusive
 from offrl.pages import number
-from offrl.progress import duration, progress_bar
 from offrl.runs import Record, identity, runs_under
-from offrl.study.forecast import expected_seconds
+from offrl.study import slurm
 from offrl.study.grid import Job, find_study, plan, read_study
+from offrl.study.local import LocalPlan
 from offrl.study.report import require_own_outputs, write_report
 from offrl.study.results import Comparison, measure_of
-from offrl.workers import run_jobs, worker_count
+from offrl.tracking import Callback, Tracker
+
+EXECUTORS = ("local", "slurm")
+SCRATCH = ".shared-data"
 
 logger = logging.getLogger("offrl")
-_load_once = lru_cache(maxsize=1)(load_from)
 
 
 def run_study(
@@ -33,29 +32,79 @@ def run_study(
     *,
     workers: int | None = None,
     env: str | None = None,
+    executor: str = "local",
+    group_size: int | None = None,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
     progress: bool = True,
 ) -> Comparison:
-    """Do the runs of a study, a file or a built-in name, that `out` lacks; then report."""
+    """Do the runs of a study, a file or a built-in name, that `out` lacks; then report.
+
+    `callback` is given each run's metrics, as dicts with its `run` and `step`, in this process.
+    """
     path = find_study(study)
     folder = Path(out).expanduser() if out else Path("studies", path.stem)
-    workers = worker_count(workers)
-    jobs = plan(read_study(path), path.parent, folder, env)
+    _check_options(folder, executor, workers, group_size)
+    tracker, grid = Tracker(callback, tensorboard), read_study(path)
+    jobs = plan(grid, path.parent, folder, env)
     require_own_outputs(folder)
-    with exclusive(folder):
+
+    def watch(job: Job) -> None:
+        tracker.catch_up(job.folder, job.label)
+
+    with exclusive(folder), closing(tracker):
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a process that was killed
+        queued = slurm.queued(folder)  # first: a run may finish at any moment
         jobs = _reusing_finished(jobs, folder)
         for job in jobs:
-            job.folder.require_free_for(job.run.record)
+            job.folder.require_free_for(job.run.record, is_promised=job.folder in queued)
         missing = [job for job in jobs if not job.folder.is_done]
-        for job in missing:
-            with job.folder.claim(job.run.record):
-                pass  # now the report can name the run, even if it never starts
+        fresh = [job for job in missing if job.folder not in queued]
         logger.info("%d runs in %s: %d to do.", len(jobs), folder, len(missing))
-        if missing:
-            _work_through(missing, workers, progress)
+
+        if missing and executor == "slurm":
+            _enrol(fresh)
+            slurm.submit(fresh, folder, grid.slurm, group_size)
+            _announce(slurm.await_runs(missing, folder, watch))
+        elif fresh != missing:
+            raise OffrlError(
+                f"Slurm is still at work in {folder}. Add --executor slurm to wait for it, or "
+                f"cancel its jobs, such as {min(queued.values())}."
+            )
+        elif missing:
+            local = LocalPlan.of(missing, workers, group_size)
+            _enrol(missing)
+            with closing(local.carry_out(folder / SCRATCH, watch, progress)) as ending:
+                _announce(ending)
+        for job in jobs:
+            watch(job)
+
         planned = [job.folder for job in jobs]
         if others := set(runs_under(folder / "runs")) - set(planned):
             logger.info("%d other runs there are left out; `offrl report` shows all.", len(others))
         return write_report(folder, planned)
+
+
+def _check_options(
+    folder: Path, executor: str, workers: int | None, group_size: int | None
+) -> None:
+    if executor not in EXECUTORS:
+        raise unknown_name("executor", executor, EXECUTORS)
+    for name, count in (("workers", workers), ("group_size", group_size)):
+        if count is not None:
+            require_count(name, count, least=1)
+    if executor == "slurm":
+        if workers:
+            raise OffrlError("With Slurm, set at_once and cpus under [slurm], not workers.")
+        slurm.require_slurm(folder)
+
+
+def _enrol(jobs: list[Job]) -> None:
+    """Now the report can name each run, even if it never starts."""
+    for job in jobs:
+        with job.folder.claim(job.run.record):
+            if not job.folder.is_done:
+                job.folder.forget_failure()
 
 
 def _reusing_finished(jobs: list[Job], folder: Path) -> list[Job]:
@@ -68,40 +117,13 @@ def _reusing_finished(jobs: list[Job], folder: Path) -> list[Job]:
     return [replace(job, folder=finished.get(key(job.run.record), job.folder)) for job in jobs]
 
 
-def _work_through(jobs: list[Job], workers: int, progress: bool) -> None:
-    costs = dict(zip(jobs, expected_seconds([job.run for job in jobs]), strict=True))
-    total, done = sum(costs.values()), dict.fromkeys(jobs, 0.0)
-    workers = min(workers, len(jobs))
-    seconds = max(total / min(workers, worker_count()), *costs.values())
-    logger.info("Expect about %s on %s, %d at a time.", duration(seconds), device_name(), workers)
-    with progress_bar("study", total, shown=progress) as advance:
-
-        def on_share(job: Job, share: float) -> None:
-            done[job] = share * costs[job]
-            advance(sum(done.values()))
-
-        for outcome in run_jobs(_do, jobs, workers, on_share):
-            _conclude(outcome.job, outcome.failure)
-
-
-def _do(job: Job, report: Callable[[float], None]) -> None:
-    data = _load_once(*job.source)
-    if data.content_hash != job.run.problem.summary["hash"]:
-        raise OffrlError(f"{job.source[1]} changed while the study was running.")
-    if job.env_spec:
-        register_in_worker(job.env_spec)
-    job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps))
-
-
-def _conclude(job: Job, reason: str | None) -> None:
-    if reason is None:
-        result = job.folder.result()
-        measure = measure_of(job.folder.record())
+def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:
+    for job, failure in ending:
+        if failure:
+            logger.warning("%s failed: %s", job.label, failure)
+            continue
+        result, measure = job.folder.result(), measure_of(job.folder.record())
         value = measure.of(result)
         outcome = "trained" if value is None else f"{number(value)} ({measure.unit})"
-        logger.info("%s: %s in %.0f s", job.label, outcome, result["train_seconds"])
-        return
-    logger.warning("%s failed: %s", job.label, reason)
-    with suppress(OffrlError, OSError), job.folder.claim(job.run.record):
-        if not job.folder.is_done:
-            job.folder.fail(reason)
+        seconds, device = result["train_seconds"], result["device"]
+        logger.info("%s: %s in %.0f s on %s", job.label, outcome, seconds, device)

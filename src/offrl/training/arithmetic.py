@@ -1,26 +1,61 @@
-"""Counting the matrix products in a function, which are nearly all of an update's arithmetic."""
+"""What an update costs, read from its program before anything is allocated or compiled."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Var, jaxprs_in_params
 from jax.interpreters.partial_eval import dce_jaxpr
 
-
-def matrix_product_flops(function: Callable[..., Any], *arguments: Any) -> int:
-    """Only products whose result is used are counted."""
-    traced = jax.make_jaxpr(function)(*arguments).jaxpr
-    return _count(dce_jaxpr(traced, [True] * len(traced.outvars))[0])
+from offrl.algorithms.base import Spec, Trainable
+from offrl.data.buffer import Buffer
+from offrl.training.loop import initial_state, opened, scan_length, scan_updates
 
 
-def _count(jaxpr: Any) -> int:
+class Cost(NamedTuple):
+    flops: int
+    """Of the matrix products whose result is used, which are nearly all the arithmetic."""
+    memory: int
+    """Bytes of the state, and of the most intermediate values that are alive at once."""
+
+
+def update_cost(algorithm: Trainable, spec: Spec, buffer: Buffer) -> Cost:
+    state = initial_state.eval_shape(algorithm, spec, 0)
+    form, numbers = opened(algorithm, state, buffer)
+    traced = scan_updates.trace(form, scan_length(algorithm.steps), numbers, state, buffer, 0, 0)
+    program = dce_jaxpr(traced.jaxpr.jaxpr, True)[0]
+    return Cost(_flops(program), sum(map(_bytes, jax.tree.leaves(state))) + _peak(program))
+
+
+def _flops(program: Any) -> int:
     total = 0
-    for equation in jaxpr.eqns:
+    for equation in program.eqns:
         if equation.primitive.name == "dot_general":
             (summed, _), _ = equation.params["dimension_numbers"]
             depth = math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
             total += 2 * depth * equation.outvars[0].aval.size
-        total += sum(map(_count, jaxprs_in_params(equation.params)))
+        total += sum(map(_flops, jaxprs_in_params(equation.params)))
     return total
+
+
+def _peak(program: Any) -> int:
+    last_use = {
+        each: position
+        for position, equation in enumerate(program.eqns)
+        for each in equation.invars
+        if isinstance(each, Var)
+    }
+    freed, alive, peak = [0] * (len(program.eqns) + 1), 0, 0
+    for position, equation in enumerate(program.eqns):
+        inner = max(map(_peak, jaxprs_in_params(equation.params)), default=0)
+        peak = max(peak, alive + inner)
+        for each in equation.outvars:
+            alive += _bytes(each.aval)
+            freed[last_use.get(each, -1)] += _bytes(each.aval)
+        peak = max(peak, alive)
+        alive -= freed[position]
+    return peak
+
+
+def _bytes(array: Any) -> int:
+    return array.size * array.dtype.itemsize if hasattr(array, "dtype") else 0

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.algorithms.following import Follower
+from offrl.data.blocks import aligned_empty
 from offrl.data.columns import require_size, thinned
 from offrl.data.dataset import Dataset
-from offrl.data.frames import aligned_empty
 from offrl.data.hindsight import Extent, Hindsight
 from offrl.data.scaling import Scaling, without_glitches
 from offrl.errors import OffrlError
@@ -26,15 +26,12 @@ def logged_conditions(
         raise OffrlError(f"What is to be followed never changes in the data: {extent.low}.")
     size = algorithm.statistic(features[0][:1], extent, scaling).shape[1]
     require_size("conditions", 4 * data.steps * size)
-    conditions = None
+    conditions = aligned_empty((data.steps, size), np.float32)
     for first, own in zip(data.offsets, features, strict=False):
         statistic = algorithm.statistic(own, extent, scaling)
         if statistic.shape[1] != size:
             raise OffrlError("The aggregator gives rows of different sizes for different episodes.")
-        if conditions is None:
-            conditions = aligned_empty((data.steps, size), np.float32)
         conditions[first : first + len(own)] = statistic
-    assert conditions is not None
     unit = algorithm.statistic_unit(conditions).astype(np.float32)
     conditions /= unit
     # Second halves, since an episode begins by getting up to speed.

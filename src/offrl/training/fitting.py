@@ -2,18 +2,36 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from offrl.algorithms.base import Algorithm
+from offrl.devices import device_name
 from offrl.errors import OffrlError
+from offrl.memory import require_memory
 from offrl.runs import Record, RunFolder
 from offrl.storage import named_arrays, read_arrays, restore, write_arrays
-from offrl.training.loop import DivergedError, initial_state, scan_length, updates
+from offrl.training.arithmetic import update_cost
+from offrl.training.loop import (
+    DivergedError,
+    Member,
+    checked_means,
+    initial_state,
+    opened,
+    scan_length,
+    updates,
+    updates_together,
+)
 from offrl.training.preparation import Prepared
+
+Assess = Callable[[Any], Record]
+"""Scores a state for the learning curve."""
 
 LOGGED_POINTS = 100
 CURVE_POINTS = 5
@@ -28,69 +46,161 @@ def checkpoint_interval(trained_seconds: float) -> float:
 
 @contextmanager
 def failing_on_divergence(folder: RunFolder) -> Iterator[None]:
-    folder.result_file.unlink(missing_ok=True)  # an earlier failure is being retried
     try:
         yield
     except DivergedError as error:
         # Resuming would only diverge again, so the folder is free for other settings.
-        folder.checkpoint_file.unlink(missing_ok=True)
+        for file in (folder.checkpoint_file, *folder.milestones().values()):
+            file.unlink(missing_ok=True)
         folder.fail(str(error))
         raise
 
 
-def fit(
-    algorithm: Algorithm,
-    prepared: Prepared,
-    seed: int,
-    folder: RunFolder,
-    *,
-    assess: Callable[[Any], Record] | None = None,
-    on_step: Callable[[int], None] | None = None,
-) -> tuple[Any, float]:
-    """Train from the folder's checkpoint to the end; return the state and the seconds it took.
+class Course:
+    """One run's way from its folder's checkpoint to the last step, with its log.
 
-    `assess` scores the state at a few points for the learning curve. Its time is not counted.
+    With `assess=None` and `leaves_milestones`, the curve's states are stored for another process.
     """
-    state, done, seconds = _resume(initial_state(algorithm, prepared.spec, seed), folder)
-    lines = [line for line in folder.metrics() if line["step"] <= done]
-    length, saved_at = scan_length(algorithm.steps), seconds
 
-    def passes(step: int, points: int) -> bool:
-        return step * points // algorithm.steps > (step - length) * points // algorithm.steps
+    def __init__(
+        self,
+        algorithm: Algorithm,
+        prepared: Prepared,
+        seed: int,
+        folder: RunFolder,
+        *,
+        assess: Assess | None = None,
+        leaves_milestones: bool = False,
+    ) -> None:
+        self.algorithm, self.prepared, self.seed, self.folder = algorithm, prepared, seed, folder
+        self.assess, self.leaves_milestones = assess, leaves_milestones
+        self.state, self.done, self.seconds, self.device = None, 0, 0.0, device_name()
+        self.lines: list[Record] = []
+        if folder.checkpoint_file.exists():
+            self._resume()
+        if not self.is_finished:
+            cost = update_cost(algorithm, prepared.spec, prepared.buffer)
+            advice = "Use a smaller network or batch."
+            require_memory("An update", cost.memory, advice, free_on_accelerator())
+        if self.state is None:
+            self.state = initial_state(algorithm, prepared.spec, seed)
+        self.saved_at = self.seconds
+        self._take_milestones()
 
+    @property
+    def is_finished(self) -> bool:
+        return self.done == self.algorithm.steps
+
+    @property
+    def member(self) -> Member:
+        return Member(self.algorithm, self.state, self.prepared.buffer, self.seed, self.done)
+
+    def note(self, state: Callable[[], Any], metrics: dict[str, float], seconds: float) -> None:
+        """Take in one more call of the loop. `state` is asked for only when it is needed."""
+        steps, before, check = self.algorithm.steps, self.done, self.prepared.check
+        self.done, self.seconds = before + scan_length(steps), self.seconds + seconds
+
+        def passes(points: int) -> bool:
+            return self.done * points // steps > before * points // steps
+
+        if passes(LOGGED_POINTS):
+            self.lines.append({"step": self.done, **metrics} | (check(state()) if check else {}))
+        if passes(CURVE_POINTS) and not self.is_finished:
+            if self.assess:
+                self.lines[-1] |= self.assess(state())
+            elif self.leaves_milestones:
+                file = self.folder.milestone_file(self.done)
+                write_arrays(file, named_arrays(state(), "state"), {})
+        if self.is_finished or self.seconds - self.saved_at >= checkpoint_interval(self.seconds):
+            self._save(state())
+
+    def _save(self, state: Any) -> None:
+        _require_finite_weights(state, self.done)
+        self.folder.write_metrics(self.lines)  # first, so that they are never behind the checkpoint
+        progress = {"step": self.done, "train_seconds": self.seconds, "device": device_name()}
+        write_arrays(self.folder.checkpoint_file, named_arrays(state, "state"), progress)
+        self.state, self.saved_at, self.device = state, self.seconds, device_name()
+
+    def _restored(self, arrays: dict[str, np.ndarray]) -> Any:
+        shapes = initial_state.eval_shape(self.algorithm, self.prepared.spec, 0)
+        return restore(shapes, arrays, "state")
+
+    def _resume(self) -> None:
+        try:
+            arrays, progress = read_arrays(self.folder.checkpoint_file)
+            self.state, lines = self._restored(arrays), self.folder.metrics()
+        except OffrlError as error:
+            logger.warning("%s Training again from step 0, which gives the same result.", error)
+            return
+        self.done, self.seconds = progress["step"], progress["train_seconds"]
+        self.device = progress.get("device", self.device)
+        self.lines = [line for line in lines if line["step"] <= self.done]
+        if not self.is_finished:
+            logger.info("Resuming %s from step %s.", self.folder.path, f"{self.done:,}")
+
+    def _take_milestones(self) -> None:
+        lines = {line["step"]: line for line in self.lines}
+        for step, file in self.folder.milestones().items():
+            if step in lines and self.leaves_milestones:
+                continue
+            state = None
+            with suppress(OffrlError):  # a damaged one costs only a point of the curve
+                state = self._restored(read_arrays(file)[0])
+            if step in lines and self.assess and state is not None:
+                lines[step] |= self.assess(state)
+                self.folder.write_metrics(self.lines)
+            file.unlink()
+
+
+def free_on_accelerator() -> int | None:
+    stats = jax.devices()[0].memory_stats() or {}
+    return stats["bytes_limit"] - stats["bytes_in_use"] if "bytes_limit" in stats else None
+
+
+def fit(course: Course, on_step: Callable[[int], None]) -> None:
+    """Train to the end. The time of checks and checkpoints is not counted."""
     clock = time.perf_counter()
-    for step, state, metrics in updates(algorithm, state, prepared.buffer, seed, done):  # noqa: B020
-        seconds += time.perf_counter() - clock
-        is_last = step == algorithm.steps
-        if passes(step, LOGGED_POINTS):
-            lines.append(
-                {"step": step, **metrics} | (prepared.check(state) if prepared.check else {})
-            )
-        if assess and passes(step, CURVE_POINTS) and not is_last:
-            lines[-1] |= assess(state)
+    for step, state, metrics in () if course.is_finished else updates(*course.member):
+        course.note(lambda state=state: state, metrics, time.perf_counter() - clock)  # type: ignore[misc]
+        on_step(step)
         clock = time.perf_counter()
-        if is_last or seconds - saved_at >= checkpoint_interval(seconds):
-            _require_finite_weights(state, step)
-            folder.write_metrics(lines)  # first, so that they are never behind the checkpoint
-            progress = {"step": step, "train_seconds": seconds}
-            write_arrays(folder.checkpoint_file, named_arrays(state, "state"), progress)
-            saved_at = seconds
-        if on_step:
-            on_step(step)
-    return state, seconds
 
 
-def _resume(fresh: Any, folder: RunFolder) -> tuple[Any, int, float]:
-    if not folder.checkpoint_file.exists():
-        return fresh, 0, 0.0
-    try:
-        arrays, progress = read_arrays(folder.checkpoint_file)
-        state = restore(fresh, arrays, "state")
-    except OffrlError as error:
-        logger.warning("%s Training again from step 0, which gives the same result.", error)
-        return fresh, 0, 0.0
-    logger.info("Resuming %s from step %s.", folder.path, f"{progress['step']:,}")
-    return state, progress["step"], progress["train_seconds"]
+def fit_together(courses: Sequence[Course], on_share: Callable[[float], None]) -> dict[Course, str]:
+    """Train all whose programs agree at once. Returns why any of them diverged."""
+    alike, failures = defaultdict(list), {}
+    for course in (each for each in courses if not each.is_finished):
+        arrays = course.state, course.prepared.buffer
+        shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arrays))
+        form, numbers = opened(course.algorithm, *arrays)
+        alike[form, jax.tree.structure((numbers, arrays)), shapes].append(course)
+
+    for group in alike.values():
+        running, clock = dict(enumerate(group)), time.perf_counter()
+        members, length = [each.member for each in group], scan_length(group[0].algorithm.steps)
+        # Those that finish or diverge stay in the program, unheeded, so that it is compiled once.
+        for states, series in updates_together(members, length):
+            seconds = (time.perf_counter() - clock) / len(running)
+            for place, course in list(running.items()):
+                own = {name: values[place] for name, values in series.items()}
+                try:
+                    with failing_on_divergence(course.folder):
+                        state = cache(partial(_one_of, states, place))
+                        course.note(state, checked_means(own, course.done), seconds)
+                except DivergedError as error:
+                    failures[course] = str(error)
+                if course.is_finished or course in failures:
+                    del running[place]
+            on_share(float(np.mean([each.done / each.algorithm.steps for each in courses])))
+            if not running:
+                break
+            clock = time.perf_counter()
+    return failures
+
+
+@jax.jit
+def _one_of(states: Any, place: int) -> Any:
+    return jax.tree.map(lambda leaf: leaf[place], states)
 
 
 def _require_finite_weights(state: Any, step: int) -> None:

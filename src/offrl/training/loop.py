@@ -1,8 +1,8 @@
 """The one training loop: many updates per call, sampled and run on the device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,22 @@ from offrl.errors import OffrlError
 LONGEST_SCAN = 25
 """Short enough that the slowest method returns to the host, to checkpoint, every few seconds."""
 
+Numbers = dict[str, Any]
+Series = dict[str, np.ndarray]
+
 
 class DivergedError(OffrlError):
     """A loss stopped being a finite number."""
+
+
+class Member(NamedTuple):
+    """A run as the loop sees it."""
+
+    algorithm: Trainable
+    state: Any
+    buffer: Buffer
+    seed: int
+    done: int = 0
 
 
 def scan_length(steps: int) -> int:
@@ -27,22 +40,37 @@ def scan_length(steps: int) -> int:
 
 
 # It runs once, so optimising it would take longer than it saves.
-@partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_backend_optimization_level": 0})
+@partial(jax.jit, static_argnums=0, compiler_options={"xla_backend_optimization_level": 0})
 def initial_state(algorithm: Trainable, spec: Spec, seed: int | Array) -> Any:
     return algorithm.init(jax.random.fold_in(jax.random.key(seed), 0), spec)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def scan_updates(
-    algorithm: Trainable, length: int, state: Any, buffer: Buffer, seed: int, done: int
+    form: Trainable, length: int, numbers: Numbers, state: Any, buffer: Buffer, seed: int, done: int
 ) -> tuple[Any, Metrics]:
     """Updates `done + 1` to `done + length`. Update n's key comes from the seed and n alone."""
+    algorithm = form.model_copy(update=numbers)
 
     def update(state: Any, step: Array) -> tuple[Any, Metrics]:
         sample_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
         return algorithm.update(state, algorithm.sample(buffer, sample_key), update_key)
 
     return jax.lax.scan(update, state, done + 1 + jnp.arange(length))
+
+
+def opened(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainable, Numbers]:
+    """The method without its real-valued settings, and those, so that one program serves all.
+
+    A method that branches on one in Python keeps them, and is compiled for each value.
+    """
+    numbers = {name: value for name, value in algorithm if isinstance(value, float)}
+    form = algorithm.model_copy(update=dict.fromkeys(numbers))
+    try:
+        scan_updates.trace(form, scan_length(algorithm.steps), numbers, state, buffer, 0, 0)
+    except TypeError:
+        return algorithm, {}
+    return form, numbers
 
 
 def updates(
@@ -52,12 +80,40 @@ def updates(
 
     A yielded state is valid only until the next is asked for, since its memory is reused.
     """
-    length = scan_length(algorithm.steps)
+    length, (form, numbers) = scan_length(algorithm.steps), opened(algorithm, state, buffer)
     for start in range(done, algorithm.steps, length):
-        state, metrics = scan_updates(algorithm, length, state, buffer, seed, start)
-        values = {name: np.asarray(series) for name, series in metrics.items()}
-        require_finite(values, start)
-        yield start + length, state, {name: float(each.mean()) for name, each in values.items()}
+        state, metrics = scan_updates(form, length, numbers, state, buffer, seed, start)
+        yield start + length, state, checked_means(jax.device_get(metrics), start)
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
+def _scan_together(form: Trainable, length: int, axes: Buffer, *arguments: Any) -> Any:
+    return jax.vmap(partial(scan_updates, form, length), (0, 0, axes, 0, 0))(*arguments)
+
+
+def updates_together(members: Sequence[Member], length: int) -> Iterator[tuple[Any, Series]]:
+    """Train runs of one form under `vmap`, for as long as the caller asks.
+
+    Yields all states and each update's metrics, with the run as their first axis. Nothing is ever
+    combined along it, so one run's NaN cannot reach another.
+    """
+
+    def stacked(*leaves: Any) -> Array:
+        return jnp.stack(leaves)
+
+    def axis(*leaves: Array) -> int | None:
+        return None if all(leaf is leaves[0] for leaf in leaves) else 0
+
+    forms, numbers = zip(*(opened(*member[:3]) for member in members), strict=True)
+    _, states, buffers, seeds, done = zip(*members, strict=True)
+    axes = jax.tree.map(axis, *buffers)
+    buffer = jax.tree.map(lambda *x: x[0] if axis(*x) is None else stacked(*x), *buffers)
+    number, state = (jax.tree.map(stacked, *each) for each in (numbers, states))
+    seed, start = jnp.array(seeds), np.array(done, np.int32)
+    while True:
+        state, metrics = _scan_together(forms[0], length, axes, number, state, buffer, seed, start)
+        yield state, jax.device_get(metrics)
+        start = start + length
 
 
 def trained(algorithm: Trainable, spec: Spec, buffer: Buffer, seed: int) -> Any:
@@ -66,7 +122,7 @@ def trained(algorithm: Trainable, spec: Spec, buffer: Buffer, seed: int) -> Any:
     return state
 
 
-def require_finite(metrics: dict[str, np.ndarray], done: int) -> None:
+def checked_means(metrics: Series, done: int) -> dict[str, float]:
     faults = [
         (int(finite.argmin()), name)
         for name, series in metrics.items()
@@ -79,3 +135,4 @@ def require_finite(metrics: dict[str, np.ndarray], done: int) -> None:
             "finite number. Lower the learning rate, or look for extreme values with "
             "`offrl inspect`. No policy was saved."
         )
+    return {name: float(series.mean()) for name, series in metrics.items()}

@@ -7,13 +7,14 @@ import numpy as np
 
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.algorithms.following import Follower
-from offrl.algorithms.value import ValueLearner
-from offrl.data.buffer import Buffer, returns_to_go
+from offrl.algorithms.value import ValueLearner, reward_deviation
+from offrl.data.buffer import Buffer, on_device, returns_to_go
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import seen_fingerprints
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.data.steps import Steps
 from offrl.errors import OffrlError
 from offrl.nets.frames import Frames
 from offrl.training.conditions import logged_conditions
@@ -38,10 +39,18 @@ class Prepared(NamedTuple):
 
 
 def prepare(
-    algorithm: Algorithm, data: Dataset, scaling: Scaling, scheme: RewardScheme
+    algorithm: Algorithm,
+    data: Dataset,
+    scaling: Scaling,
+    scheme: RewardScheme,
+    steps: Steps | None = None,
 ) -> Prepared:
+    """`steps` are on the device, where other runs share them."""
+    held = algorithm.held_out_rows(data)
+    held_episodes = held[data.last_rows]
+    seen = seen_fingerprints(data, scaling, held_episodes)  # first, while memory is free
     rewards = scheme.relabel(data)
-    usable, held = algorithm.eligible_rows(data, rewards), algorithm.held_out_rows(data)
+    usable = algorithm.eligible_rows(data, rewards)
     eligible = usable & ~held
     if not eligible.any():
         raise OffrlError(
@@ -49,23 +58,25 @@ def prepare(
             "learn from. Add 'next_observations', or use bc."
         )
     unit = algorithm.reward_unit(data, rewards, scheme.is_binary)
-    spec = replace(
-        Spec.of(scaling, int(data.lengths.max())),
-        reward_mean=float(rewards.mean() / unit),
-        terminal_share=float(data.terminals.mean()),
-        binary_returns=bool(np.isin(returns_to_go(data, rewards), (0, 1)).all()),
-    )
-    held_episodes = held[data.last_rows]
     trained_on = np.flatnonzero(data.whole & ~held_episodes)
     returns = data.per_episode(rewards)[trained_on]
     best = int(trained_on[returns.argmax()])
+    spec = replace(
+        Spec.of(scaling, int(data.lengths.max())),
+        reward_mean=float(rewards.mean() / unit),
+        reward_deviation=reward_deviation(rewards) / unit,
+        return_range=(float(returns.min() / unit), float(returns.max() / unit)),
+        terminal_share=float(data.terminals.mean()),
+        binary_returns=bool(np.isin(returns_to_go(data, rewards), (0, 1)).all()),
+    )
     conditions = hindsight = check = None
     if isinstance(algorithm, Follower) and algorithm.aim == "example":
         conditions, hindsight = logged_conditions(algorithm, data, rewards, scaling, best)
         spec = replace(spec, condition_size=conditions.shape[1])
     inputs = algorithm.inputs(spec)
     stack = inputs.stack if isinstance(inputs, Frames) else 1
-    buffer = Buffer.build(data, scaling, rewards / unit, eligible, stack, conditions)
+    steps = steps or on_device(Steps.for_training(data, scaling))
+    buffer = Buffer.build(data, scaling, rewards / unit, eligible, stack, conditions, steps)
     if isinstance(algorithm, ValueLearner) and (rows := np.flatnonzero(usable & held)).size:
         check = HeldOutCheck.of(algorithm, data, buffer, rows, unit)
 
@@ -81,5 +92,5 @@ def prepare(
         held_out=np.flatnonzero(held_episodes).tolist(),
         check=check,
         hindsight=hindsight,
-        seen=seen_fingerprints(data, scaling, held_episodes),
+        seen=seen,
     )

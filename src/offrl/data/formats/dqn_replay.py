@@ -15,9 +15,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from offrl.data.blocks import aligned_empty
 from offrl.data.columns import as_flags, as_scalars, require_rows, require_size
 from offrl.data.dataset import Dataset, Origin
-from offrl.data.frames import ATARI_SHAPE, aligned_empty
+from offrl.data.frames import ATARI_SHAPE
 from offrl.errors import OffrlError, prefixed
 
 DEFAULT_STEPS = 500_000

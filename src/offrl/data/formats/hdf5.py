@@ -7,8 +7,8 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from offrl.data.blocks import aligned_empty
 from offrl.data.columns import missing_key, require_size
-from offrl.data.frames import aligned_empty, is_frame
 from offrl.errors import OffrlError
 
 
@@ -51,7 +51,7 @@ def read_array(group: h5py.Group, *path: str) -> np.ndarray:
     if node.external or node.is_virtual:
         raise OffrlError(f"{node.name!r} is stored in external files. Store it in the file itself.")
     require_size(node.name, 0 if node.shape is None else node.nbytes)
-    if node.shape and is_frame(node.shape[1:], node.dtype):
-        node.read_direct(frames := aligned_empty(node.shape))
-        return frames
+    if node.shape and node.size and node.dtype.kind in "uf":
+        node.read_direct(array := aligned_empty(node.shape, node.dtype))
+        return array
     return np.asarray(node[()])

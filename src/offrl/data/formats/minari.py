@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from offrl.data.blocks import aligned_empty
 from offrl.data.columns import (
     as_flags,
     as_numbers,
@@ -22,7 +23,7 @@ from offrl.data.columns import (
 from offrl.data.dataset import UNKNOWN, Dataset, Episode, Origin
 from offrl.data.formats.hdf5 import member, open_hdf5, read_array
 from offrl.data.formats.minari_writing import TABLE_ROWS_FILE
-from offrl.data.frames import ATARI_SHAPE, aligned_empty, decoded, is_atari_screen, is_frame, shrunk
+from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
 from offrl.errors import OffrlError, prefixed
 from offrl.files import read_json
 
@@ -31,6 +32,8 @@ STANDARD_ATARI = {"frame_skip": 4, "screen_size": 84, "terminal_on_life_loss": F
 """The arguments of AtariPreprocessing with which we apply it ourselves."""
 
 Space = dict[str, Any]
+MANY_STEPS = 2_000_000
+
 ReadColumn = Callable[..., np.ndarray]
 """Reads one episode's array, given its path: a column's name, then any Dict or Tuple keys."""
 
@@ -50,7 +53,8 @@ def read(folder: Path) -> Dataset:
         discrete = acted["type"] == "Discrete"
         origin = _origin(metadata, folder, keys=() if () in parts else tuple(parts))
         count = int(metadata["total_episodes"])
-        store = _FrameStore(int(metadata["total_steps"]), count) if _is_image(observed) else None
+        steps = int(metadata.get("total_steps", 0))
+        store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
     except OffrlError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -118,30 +122,32 @@ def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
     )
 
 
-class _FrameStore:
-    """Puts each episode's frames in their final place at once, since joining would double them."""
+class _StateStore:
+    """Puts large observations in their final place at once, since joining would double them."""
 
     def __init__(self, steps: int, episodes: int) -> None:
         self.steps, self.episodes, self.row, self.final_row = steps, episodes, 0, steps
-        self.frames: np.ndarray | None = None
+        self.rows: np.ndarray | None = None
 
     def taking(self, episode: Episode) -> Episode:
-        """`episode` with no pixels left in it."""
+        """`episode` with no observations left in it."""
         seen, steps = episode.observations, len(episode.rewards)
-        if self.frames is None:
+        if self.rows is None:
             require_size("observations", (self.steps + self.episodes) * seen[0].nbytes)
-            self.frames = aligned_empty((self.steps + self.episodes, *seen.shape[1:]), seen.dtype)
-        if self.row + steps > self.steps or self.final_row == len(self.frames):
+            self.rows = aligned_empty((self.steps + self.episodes, *seen.shape[1:]), seen.dtype)
+        if (seen.dtype, seen.shape[1:]) != (self.rows.dtype, self.rows.shape[1:]):
+            raise OffrlError("its observations have another type or shape than the first's.")
+        if self.row + steps > self.steps or self.final_row == len(self.rows):
             raise OffrlError("metadata.json counts fewer steps or episodes than are stored.")
-        self.frames[self.row : self.row + steps] = seen[:steps]
-        self.frames[self.final_row : self.final_row + len(seen) - steps] = seen[steps:]
+        self.rows[self.row : self.row + steps] = seen[:steps]
+        self.rows[self.final_row : self.final_row + len(seen) - steps] = seen[steps:]
         self.row, self.final_row = self.row + steps, self.final_row + len(seen) - steps
         return replace(episode, observations=np.empty((len(seen), 0)))
 
     def states(self, count: int) -> np.ndarray:
-        if self.frames is None or self.row != self.steps:
+        if self.rows is None or self.row != self.steps:
             raise OffrlError(f"metadata.json counts {self.steps} steps but {self.row} are stored.")
-        return self.frames[:count]
+        return self.rows[:count]
 
 
 def _is_image(space: Space) -> bool:

@@ -36,7 +36,9 @@ def read(path: Path) -> Dataset:
                 raise OffrlError(f"its steps have {shapes[0]}, but the first's have {shapes[1]}.")
     ends = [np.arange(len(each["rewards"]))[::-1] == 0 for each in episodes]
     columns = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
-    return Dataset.from_arrays(**columns, episode_ends=np.concatenate(ends), discrete=False)
+    return Dataset.from_arrays(
+        **columns, episode_ends=np.concatenate(ends), copy=False, discrete=False
+    )
 
 
 def _columns(episode: dict[Any, Any], allowance: list[int]) -> dict[str, np.ndarray]:

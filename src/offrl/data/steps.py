@@ -1,0 +1,103 @@
+"""The part of the training data that no method or reward changes, which runs can share."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from offrl.data.blocks import by_blocks, joined
+from offrl.data.columns import flatten
+from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.scaling import LARGEST_INPUT, Scaling
+
+LARGEST_COPY = 2**28
+"""Bytes of observations. More are scaled batch by batch, since a scaled copy would double them."""
+
+
+class Rescaling(eqx.Module):
+    """Does in single precision what `Scaling` does in double."""
+
+    columns: np.ndarray
+    centre: np.ndarray
+    rounding: np.ndarray
+    """What the centre lost, which matters where a column varies little beside its size."""
+    unit: np.ndarray
+    limit: float = eqx.field(static=True)
+
+    @classmethod
+    def of(
+        cls, columns: np.ndarray, centre: np.ndarray, unit: np.ndarray, limit: float
+    ) -> "Rescaling":
+        near = centre.astype(np.float32)
+        return cls(columns, near, (centre - near).astype("f"), unit.astype("f"), limit)
+
+    def __call__(self, raw: Array) -> Array:
+        kept = raw if len(self.columns) == raw.shape[-1] else raw[..., self.columns]
+        parts = self.centre, self.rounding, self.unit
+        centre, rounding, unit = (jnp.broadcast_to(x, kept.shape) for x in parts)
+        return ((kept - centre - rounding) / unit).clip(-self.limit, self.limit)
+
+
+class Steps(NamedTuple):
+    """Their meanings are those of `Buffer`'s fields."""
+
+    states: np.ndarray
+    actions: np.ndarray
+    next_rows: np.ndarray
+    terminals: np.ndarray
+    timesteps: np.ndarray
+    last_rows: np.ndarray
+    state_scaling: Rescaling | None = None
+    action_scaling: Rescaling | None = None
+
+    @classmethod
+    def scaled(cls, data: Dataset, scaling: Scaling) -> "Steps":
+        return cls._of(data, _scaled_states(data, scaling), _scaled_actions(data, scaling))
+
+    @classmethod
+    def for_training(cls, data: Dataset, scaling: Scaling) -> "Steps":
+        """Small data is padded to a round size, so that similar datasets share one program."""
+        if data.has_frames:
+            return cls.scaled(data, scaling)
+        if data.states.nbytes <= LARGEST_COPY:
+            unit = 2 ** max(0, len(data.states).bit_length() - 4)
+            rows = -(-len(data.states) // unit) * unit
+            return cls(*(padded(each, rows) for each in cls.scaled(data, scaling)[:6]))  # type: ignore[arg-type]
+        seen = taken = None
+        if data.states.dtype == np.float32:  # a copy of doubles is only half their size
+            seen = Rescaling.of(scaling.columns, scaling.mean, scaling.deviation, LARGEST_INPUT)
+        if data.actions.dtype == np.float32:
+            low, high = (x.astype(np.float64) for x in (scaling.action_low, scaling.action_high))
+            reach = np.where(high > low, (high - low) / 2, np.inf)
+            taken = Rescaling.of(np.arange(len(low)), (low + high) / 2, reach, 1.0)
+        states = flatten(data.states) if seen else _scaled_states(data, scaling)
+        actions = flatten(data.actions) if taken else _scaled_actions(data, scaling)
+        return cls._of(data, states, actions)._replace(state_scaling=seen, action_scaling=taken)
+
+    @classmethod
+    def _of(cls, data: Dataset, states: np.ndarray, actions: np.ndarray) -> "Steps":
+        def indices(values: np.ndarray) -> np.ndarray:
+            return joined([values.astype(np.int32)])
+
+        return cls(
+            states,
+            actions,
+            indices(np.where(data.next_rows == UNKNOWN, np.arange(data.steps), data.next_rows)),
+            data.terminals,
+            indices(data.timesteps),
+            indices(data.per_row(data.last_rows)),
+        )
+
+
+def padded(array: np.ndarray, rows: int) -> np.ndarray:
+    return joined([array, np.zeros((rows - len(array), *array.shape[1:]), array.dtype)])
+
+
+def _scaled_states(data: Dataset, scaling: Scaling) -> np.ndarray:
+    return data.states if data.has_frames else by_blocks(scaling.encode_observations, data.states)
+
+
+def _scaled_actions(data: Dataset, scaling: Scaling) -> np.ndarray:
+    return by_blocks(scaling.encode_actions, data.actions)

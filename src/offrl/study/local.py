@@ -1,0 +1,154 @@
+"""Doing a study's runs on this machine.
+
+On a CPU, each worker takes a run from start to finish. On accelerators, each device trains a group
+of runs as one program and leaves their checkpoints, which the CPU workers then score.
+"""
+
+import logging
+import shutil
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from offrl.devices import CPU_ONLY, each_gpu, with_advice
+from offrl.envs.task import register_in_worker
+from offrl.errors import OffrlError
+from offrl.progress import duration, progress_bar
+from offrl.study.forecast import forecast
+from offrl.study.grid import Job
+from offrl.study.placement import Group, fitting_workers, grouped, room_for
+from offrl.study.sharing import Shared, inputs_of
+from offrl.training.fitting import Course, fit_together
+from offrl.workers import Outcome, Pool, worker_count
+
+Report = Callable[[float], None]
+Sharing = dict[tuple[Path, str], Shared]
+
+logger = logging.getLogger("offrl")
+
+
+@dataclass(frozen=True)
+class LocalPlan:
+    seconds: dict[Job, float]
+    groups: list[Group]
+    """Empty where each run trains alone."""
+    gpus: int
+    workers: int
+
+    @classmethod
+    def of(cls, jobs: Sequence[Job], workers: int | None, group_size: int | None) -> "LocalPlan":
+        """Refuses what cannot fit in memory, and says what to expect."""
+        expected = forecast([job.run for job in jobs])
+        needs, room = dict(zip(jobs, expected.needs, strict=True)), expected.device_memory
+
+        def size(job: Job) -> int:
+            fitting = room_for(job, needs[job].memory, room) if room else 1
+            return group_size or fitting
+
+        devices = max(expected.gpus, 1)
+        groups = grouped(jobs, size, devices) if room or (group_size or 1) > 1 else []
+        on_host = 0 if room else max(map(len, groups), default=1)
+        workers = fitting_workers({job: on_host * needs[job].memory for job in jobs}, workers)
+        seconds = {job: need.training_seconds + need.other_seconds for job, need in needs.items()}
+        device, cores = with_advice(expected.device), min(workers, worker_count())
+        if groups:
+            text = "Training %d groups on %d × %s, and scoring on %d CPU workers."
+            logger.info(text, len(groups), devices, device, workers)
+        else:
+            total = duration(max(sum(seconds.values()) / cores, *seconds.values()))
+            logger.info("Expect about %s on %s, %d at a time.", total, device, workers)
+        return cls(seconds, groups, expected.gpus, workers)
+
+    def carry_out(
+        self, scratch: Path, watch: Callable[[Job], None], progress: bool
+    ) -> Generator[tuple[Job, str | None]]:
+        """Yield each run as it ends, with the reason if it failed. `watch` follows the others."""
+        lanes = {"devices": each_gpu(self.gpus) or [{}], "cores": [CPU_ONLY] * self.workers}
+        done, is_shared = dict.fromkeys(self.seconds, 0.0), bool(self.groups) or self.workers > 1
+        with (
+            _sharing(list(done) if is_shared else [], scratch) as sharing,
+            closing(Pool(lanes)) as pool,
+            progress_bar("study", sum(self.seconds.values()), shown=progress) as advance,
+        ):
+
+            def on_share(task: Job | Group, share: float) -> None:
+                for job in task if isinstance(task, tuple) else [task]:
+                    done[job] = share * self.seconds[job]
+                    watch(job)
+                advance(sum(done.values()))
+
+            alone, together = partial(_do, sharing), partial(_train_together, sharing)
+            for group in self.groups:
+                pool.add("devices", together, group)
+            for job in () if self.groups else done:
+                pool.add("cores", alone, job)
+            for outcome in pool.outcomes(on_share):
+                ended, trained, smaller = _sorted_out(outcome)
+                for job in trained:
+                    pool.add("cores", alone, job)
+                for group in smaller:
+                    pool.add("devices", together, group)
+                for job, reason in ended.items():
+                    _record(job, reason)
+                    on_share(job, 1.0)
+                    yield job, reason
+
+
+def _sorted_out(outcome: Outcome) -> tuple[dict[Job, str | None], list[Job], list[Group]]:
+    """The runs that have ended, those to be scored, and groups to try again."""
+    task, failure = outcome.job, outcome.failure
+    if isinstance(task, Job):
+        return {task: failure}, [], []
+    if failure is None:
+        diverged = {job: why for job, why in zip(task, outcome.value, strict=True) if why}
+        return diverged, [job for job in task if job not in diverged], []
+    if len(task) == 1:
+        return {task[0]: failure}, [], []
+    # Halving cures a lack of memory, and in the end singles out a run that is at fault.
+    logger.warning("A group of %d runs goes on in halves: %s", len(task), failure)
+    return {}, [], [task[: len(task) // 2], task[len(task) // 2 :]]
+
+
+def _record(job: Job, failure: str | None) -> None:
+    if failure:
+        with suppress(OffrlError, OSError), job.folder.claim(job.run.record):
+            if not job.folder.is_done:
+                job.folder.fail(failure)
+
+
+@contextmanager
+def _sharing(jobs: list[Job], scratch: Path) -> Iterator[Sharing]:
+    examples = {job.source: job for job in jobs}
+    try:
+        sharing = {}
+        for number, (source, job) in enumerate(examples.items()):
+            scratch.mkdir(parents=True, exist_ok=True)
+            sharing[source] = Shared.of(job, scratch.absolute() / str(number))
+        yield sharing
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _do(sharing: Sharing, job: Job, report: Report) -> None:
+    data, steps = inputs_of(job, sharing.get(job.source))
+    if job.env_spec:
+        register_in_worker(job.env_spec)
+    job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps), steps)
+
+
+def _train_together(sharing: Sharing, group: Group, report: Report) -> list[str | None]:
+    """For each run, why it diverged, if it did."""
+    data, steps = inputs_of(group[0], sharing[group[0].source])
+    with ExitStack() as stack:
+        courses = []
+        for job in group:
+            run, folder = job.run, job.folder
+            stack.enter_context(folder.claim(run.record))
+            prepared = run.prepared(data, steps)
+            courses.append(
+                Course(run.algorithm, prepared, run.seed, folder, leaves_milestones=run.has_curve)
+            )
+        failures = fit_together(courses, report)
+    return [failures.get(course) for course in courses]

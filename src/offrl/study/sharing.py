@@ -1,0 +1,61 @@
+"""One copy of a dataset for all workers: its arrays lie in a file that each of them maps."""
+
+import pickle
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from offrl.catalog import load_from
+from offrl.data.blocks import ALIGNMENT
+from offrl.data.buffer import on_device
+from offrl.data.dataset import Dataset
+from offrl.data.steps import Steps
+from offrl.errors import OffrlError
+from offrl.files import needing_room
+from offrl.study.grid import Job
+
+
+@dataclass(frozen=True)
+class Shared:
+    file: Path
+    """Bare numbers. What they mean is in `skeleton`, which never leaves memory."""
+    skeleton: bytes
+    spans: tuple[tuple[int, int], ...]
+
+    @classmethod
+    def of(cls, job: Job, file: Path) -> "Shared":
+        arrays: list[pickle.PickleBuffer] = []
+        skeleton, spans = pickle.dumps(_read(job), 5, buffer_callback=arrays.append), []
+        with needing_room(file), file.open("wb") as stream:
+            for array in arrays:
+                stream.write(bytes(-stream.tell() % ALIGNMENT))
+                spans.append((stream.tell(), stream.write(array.raw())))
+        return cls(file, skeleton, tuple(spans))
+
+    def mapped(self) -> tuple[Dataset, Steps]:
+        whole = np.memmap(self.file, np.uint8, "r").data
+        return pickle.loads(self.skeleton, buffers=(whole[a : a + n] for a, n in self.spans))
+
+
+def inputs_of(job: Job, shared: Shared | None) -> tuple[Dataset, Steps]:
+    """With the steps on the device. A worker keeps them for its next job."""
+    kept = _kept(job.source)
+    if not kept:
+        data, steps = shared.mapped() if shared else _read(job)
+        kept.append((data, on_device(steps)))
+    return kept[0]
+
+
+@lru_cache(maxsize=1)
+def _kept(source: tuple[Path, str]) -> list[tuple[Dataset, Steps]]:
+    """Empty at first, so that one dataset is let go before the next is read."""
+    return []
+
+
+def _read(job: Job) -> tuple[Dataset, Steps]:
+    data, problem = load_from(*job.source), job.run.problem
+    if data.content_hash != problem.summary["hash"]:
+        raise OffrlError(f"{job.source[1]} changed while the study was running.")
+    return data, Steps.for_training(data, problem.scaling)

@@ -1,0 +1,148 @@
+"""Doing a study's runs as Slurm job arrays, through submitit.
+
+Before an array is submitted, a file named as its jobs are lists the runs of each. Slurm's queue
+then tells which runs are under way, whenever the process that submitted them was stopped.
+"""
+
+import logging
+import shutil
+import subprocess
+import time
+import uuid
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from offrl.errors import OffrlError, missing_extra
+from offrl.files import read_json, write_json
+from offrl.runs import RunFolder
+from offrl.study.grid import Job, Resources
+from offrl.study.local import LocalPlan
+from offrl.study.placement import LARGEST_GROUP, Group, grouped
+
+LONGEST_ARRAY = 1000
+"""Slurm's default limit."""
+MOST_TIMEOUTS = 100
+LONGEST_WAIT_SECONDS = 30.0
+
+logger = logging.getLogger("offrl")
+
+
+@dataclass(frozen=True)
+class Task:
+    """What one Slurm job does. Each run resumes from its own checkpoint."""
+
+    group: Group
+    scratch: Path
+    cpus: int
+    group_size: int | None
+
+    def __call__(self) -> None:
+        logging.basicConfig(format="%(message)s")
+        logger.setLevel(logging.INFO)
+        if missing := [job for job in self.group if not job.folder.is_done]:
+            plan = LocalPlan.of(missing, self.cpus, self.group_size)
+            for job, failure in plan.carry_out(self.scratch, lambda job: None, progress=True):
+                logger.info("%s: %s", job.label, failure or "done")
+
+    def checkpoint(self) -> Any:
+        """Has submitit queue the job again when it is pre-empted or out of time."""
+        return _submitit().helpers.DelayedSubmission(self)
+
+
+def require_slurm(study: Path) -> None:
+    _submitit()
+    if lacking := [name for name in ("sbatch", "squeue", "srun") if not shutil.which(name)]:
+        raise OffrlError(
+            f"There is no {lacking[0]} here. Run this on a node that submits to Slurm."
+        )
+    if set(str(study.absolute())) & set("%\\\n"):
+        raise OffrlError(f"Slurm would misread the % or \\ in {study}. Choose another folder.")
+
+
+def queued(study: Path) -> dict[RunFolder, str]:
+    """The runs that Slurm has yet to finish with, and the ids of their jobs."""
+    arrays = {file.stem: file for file in (study / "slurm").glob("offrl-*.json")}
+    if not arrays or not shutil.which("squeue"):
+        return {}
+    command = ["squeue", "--all", "--array", "--noheader", "--format=%j %K %i"]
+    answer = subprocess.run([*command, "--name", ",".join(arrays)], capture_output=True, text=True)
+    if answer.returncode:
+        raise OffrlError(
+            f"Slurm does not say what is running: {answer.stderr.strip()}. Nothing was cancelled, "
+            "and the same command carries on."
+        )
+    listed = {name: read_json(file) for name, file in arrays.items()}
+    runs: dict[RunFolder, str] = {}
+    for name, index, job_id in map(str.split, answer.stdout.splitlines()):
+        paths = listed[name][int(index) if index.isdigit() else 0]  # one job is no array
+        runs |= {RunFolder(study / path): job_id for path in paths}
+    return runs
+
+
+def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int | None) -> None:
+    submitit, folder = _submitit(), study.absolute() / "slurm"
+    groups = grouped(jobs, lambda job: group_size or (LARGEST_GROUP if asked.gpus else 1))
+    executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=MOST_TIMEOUTS)
+    executor.update_parameters(
+        **asked.model_dump(include={"partition", "account", "qos", "constraint"}),
+        time=asked.minutes,
+        cpus_per_task=asked.cpus,
+        mem=f"{asked.memory_gb}G",
+        gpus_per_node=asked.gpus or None,
+        array_parallelism=asked.at_once,
+        stderr_to_stdout=True,
+        wckey=None,
+        additional_parameters={"requeue": True},
+    )
+    folder.mkdir(exist_ok=True)
+    for first in range(0, len(groups), LONGEST_ARRAY):
+        name, array = f"offrl-{uuid.uuid4().hex[:12]}", groups[first : first + LONGEST_ARRAY]
+        paths = [[job.folder.path.relative_to(study).as_posix() for job in each] for each in array]
+        write_json(folder / f"{name}.json", paths)
+        tasks = [
+            Task(tuple(map(_anchored, group)), folder / f"{name}-{index}", asked.cpus, group_size)
+            for index, group in enumerate(array)
+        ]
+        executor.update_parameters(job_name=name)
+        try:
+            executor.submit_array(tasks)
+        except submitit.core.utils.FailedJobError as error:
+            raise OffrlError(
+                f"Slurm refused the jobs: {str(error).strip()} See the study file's [slurm] table."
+            ) from error
+        logger.info("Submitted %d jobs, which `scancel --name %s` cancels.", len(array), name)
+
+
+def await_runs(
+    jobs: Sequence[Job], study: Path, watch: Callable[[Job], None]
+) -> Generator[tuple[Job, str | None]]:
+    """Yield each run as it ends, with the reason if it has no result."""
+    logger.info("Waiting for %d runs. They go on if you stop this command.", len(jobs))
+    waiting, start = list(jobs), time.monotonic()
+    while waiting:
+        time.sleep(min(1 + (time.monotonic() - start) / 30, LONGEST_WAIT_SECONDS))
+        running = queued(study)
+        for job in list(waiting):
+            watch(job)
+            if job.folder not in running:
+                waiting.remove(job)
+                yield job, None if job.folder.is_done else _why_not_done(job, study)
+
+
+def _why_not_done(job: Job, study: Path) -> str:
+    reason = job.folder.result().get("error", "Its job ended early, or was cancelled.")
+    return f"{reason} The logs are in {study / 'slurm' / 'logs'}; the same command resumes."
+
+
+def _anchored(job: Job) -> Job:
+    return replace(job, folder=RunFolder(job.folder.path.absolute()))
+
+
+def _submitit() -> Any:
+    try:
+        import submitit
+    except ImportError:
+        raise missing_extra("Submitting to Slurm", "slurm") from None
+    return submitit

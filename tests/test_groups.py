@@ -1,0 +1,118 @@
+"""Many runs as one program, and one program for many runs."""
+
+from typing import ClassVar
+
+import jax
+import numpy as np
+import pytest
+from toys import TINY, tank_arrays, write_study
+
+import offrl
+from offrl.algorithms import configure
+from offrl.algorithms.bc import BC
+from offrl.data.rewards import RewardScheme
+from offrl.data.scaling import Scaling
+from offrl.devices import each_gpu
+from offrl.runs import runs_under
+from offrl.storage import read_arrays
+from offrl.study.grid import plan, read_study
+from offrl.study.placement import grouped, room_for
+from offrl.training.loop import Member, initial_state, updates, updates_together
+from offrl.training.preparation import prepare
+
+
+def member(method, reward="dense", seed=0, episodes=150):
+    data = offrl.Dataset.from_arrays(**tank_arrays(episodes))
+    prepared = prepare(method, data, Scaling.fit(data), RewardScheme.fit(reward, data))
+    return Member(method, initial_state(method, prepared.spec, seed), prepared.buffer, seed)
+
+
+@pytest.mark.parametrize(
+    ("name", "axis"), [("dt", "weight_decay"), ("cql", "penalty_weight"), ("qcs", "critic_share")]
+)
+def test_runs_under_vmap_agree_with_separate_runs(name, axis):
+    members = [
+        member(configure(name, settings=TINY[name] | {axis: value}, steps=5), reward, seed)
+        for value, reward, seed in ((0.3, "dense", 0), (0.6, "delayed", 1))
+    ]
+    _, together = next(updates_together(members, 5))
+    for place, each in enumerate(members):
+        (_, _, alone), *_ = updates(*each)
+        assert {k: x[place].mean() for k, x in together.items()} == pytest.approx(alone, rel=1e-3)
+
+
+def test_a_grouped_study_leaves_the_same_folders_and_survives_a_diverging_run(tank_file, tmp_path):
+    write_study(tmp_path, tank_file, steps=125, more="settings.bc.learning_rate = [0.001, 1e38]")
+    for out, size in (("apart", 1), ("together", 4)):
+        offrl.run_study(tmp_path / "grid.toml", tmp_path / out, env="toys:Tank-v0", group_size=size)
+    pairs = list(zip(*(runs_under(tmp_path / x) for x in ("apart", "together")), strict=True))
+    assert [run.result()["status"] for _, run in pairs] == ["done", "done", "failed", "failed"]
+    for apart, together in pairs:
+        assert {x.name for x in apart.path.iterdir()} == {x.name for x in together.path.iterdir()}
+        assert apart.record() == together.record()
+    for apart, together in pairs[:2]:
+        ours, theirs = (read_arrays(run.policy_file)[0] for run in (apart, together))
+        for name in ours:
+            np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
+        assert sum("return_mean" in line for line in together.metrics()) == 4
+        for line, other in zip(together.metrics(), apart.metrics(), strict=True):
+            assert line | {"score": 0} == pytest.approx(other | {"score": 0}, rel=1e-3)
+        assert together.result()["returns"] == pytest.approx(apart.result()["returns"], rel=1e-3)
+
+
+def test_members_may_resume_from_different_steps():
+    method = configure("bc", settings=TINY["bc"], steps=50)
+    first, second = (metrics["action_loss"] for *_, metrics in updates(*member(method)))
+    _, halfway, _ = next(updates(*member(method)))
+    members = [member(method), member(method)._replace(state=halfway, done=25)]
+    _, series = next(updates_together(members, 25))
+    assert series["action_loss"].mean(1) == pytest.approx([first, second], rel=1e-4)
+
+
+def test_groups_hold_one_kind_of_run_fit_the_memory_and_keep_every_gpu_busy(tank_file, tmp_path):
+    more = 'rewards = ["dense", "sparse"]\nsettings.bc.learning_rate = [0.1, 0.2]\n'
+    write_study(tmp_path, tank_file, seeds=3, more=more + "settings.bc.batch_size = [8, 16]")
+    jobs = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
+
+    def sizes(*arguments):
+        groups = grouped(jobs, *arguments)
+        assert sorted(job.label for each in groups for job in each) == sorted(j.label for j in jobs)
+        assert all(len({job.run.algorithm.batch_size for job in each}) == 1 for each in groups)
+        return [len(each) for each in groups]
+
+    assert sizes(lambda job: 64) == [12, 12]
+    assert sizes(lambda job: room_for(job, 10**9, 10**10)) == [4] * 6
+    assert sizes(lambda job: 64, 4) == [6] * 4
+    with pytest.raises(offrl.OffrlError, match=r"needs about 20\.0 GB .* 10\.0 GB is free"):
+        room_for(jobs[0], 2 * 10**10, 10**10)
+
+
+def test_each_trainer_sees_one_of_the_gpus_that_the_user_allowed(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3, 5")
+    assert each_gpu(2) == [{"CUDA_VISIBLE_DEVICES": n} for n in "35"]
+
+
+class Counted(BC):
+    traces: ClassVar[list] = []
+
+    def update(self, *arguments):
+        self.traces.append(None)
+        return super().update(*arguments)
+
+
+class Branching(BC):
+    def update(self, state, batch, key):
+        state, metrics = super().update(state, batch, key)
+        return state, metrics | {"is_quick": jax.numpy.float32(1 if self.learning_rate > 1 else 0)}
+
+
+def test_one_program_serves_all_seeds_rewards_rates_and_datasets_of_about_one_size():
+    for rate, reward, seed, episodes in ((0.1, "dense", 0, 150), (0.2, "sparse", 1, 148)):
+        method = Counted(hidden=(4,), steps=1, learning_rate=rate)
+        assert next(updates(*member(method, reward, seed, episodes)))[0] == 1
+    assert len(Counted.traces) == 1
+
+
+def test_a_method_may_still_branch_on_a_setting():
+    method = Branching(hidden=(4,), steps=1, learning_rate=2.0)
+    assert next(updates(*member(method)))[2]["is_quick"] == 1

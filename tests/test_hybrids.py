@@ -1,0 +1,62 @@
+"""QCS and Reinformer against values known in closed form."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from toys import TINY
+
+import offrl
+from offrl.algorithms import configure
+from offrl.data.buffer import Windows
+
+
+def one_step_episodes(actions, rewards):
+    ones = np.ones(len(actions))
+    return offrl.Dataset.from_arrays(
+        observations=ones, actions=actions, rewards=rewards, terminals=ones
+    )
+
+
+def test_the_published_aid_is_the_slope_of_q_over_its_mean():
+    def critic(observations, actions):
+        return jnp.stack([4 + actions @ jnp.array([1.0, -2.0]), 9 + 0 * actions[:, 0]])
+
+    chosen, real = jnp.zeros((1, 1, 2)), jnp.ones((1, 1), bool)
+    windows = Windows(chosen, chosen + 0.5, None, None, real)
+    move = configure("qcs", "paper").uphill(critic, windows, chosen)
+
+    def published(actions):
+        return jnp.square(actions - 0.5).mean() - 100 * critic(None, actions[0]).min() / 4
+
+    moved = jax.grad(lambda actions: jnp.square(actions - windows.actions - move).mean())
+    np.testing.assert_allclose(moved(chosen), jax.grad(published)(chosen), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (1e-3, -0.05)])
+def test_our_aid_moves_by_a_share_of_the_error_whatever_the_rewards_unit(factor, offset):
+    """With every window promoted, the action solves a = aid · mean shortfall · √(variance + a²)."""
+    actions = np.linspace(-1, 1, 400)
+    data = one_step_episodes(actions, factor * actions + offset)
+    settings = TINY["qcs"] | {"promoted_share": 0.999, "aid": 0.9, "batch_size": 128, "held_out": 0}
+    policy = offrl.train("qcs", data, steps=2000, settings=settings)
+    assert policy.start().act([1.0]) == pytest.approx(0.45 / math.sqrt(3 * (1 - 0.45**2)), abs=0.03)
+
+
+def test_reinformer_aims_for_the_expectile_and_ignores_rewards():
+    """Actions 20 and 80 pay 1 and 2 equally often, so the expectile is 1 + itself."""
+    data = one_step_episodes(np.tile([20.0, 80.0], 100), np.tile([1.0, 2.0], 100))
+    for expectile, action in ((0.7, None), (0.99, 80)):
+        settings = TINY["reinformer"] | {"expectile": expectile, "held_out": 0}
+        policy = offrl.train("reinformer", data, steps=1500, settings=settings)
+        episode = policy.start()
+        first = episode.act([1.0])
+        assert episode.predicted_return == pytest.approx(1 + expectile, abs=0.03)
+        assert action is None or first == pytest.approx(action, abs=4)
+    other = policy.start()
+    other.act([1.0])
+    assert episode.act([1.0], 1e6) == other.act([1.0])
+    with pytest.raises(offrl.OffrlError, match="takes no target return"):
+        policy.start(target_return=2)
