@@ -56,7 +56,7 @@ def theirs(
     with tempfile.TemporaryDirectory() as folder:
         np.savez(
             Path(folder, "task.npz"),
-            observations=data.observations[:, problem.scaling.columns].astype("f"),
+            observations=data.observations[:, problem.scaling.columns].astype("f", order="C"),
             actions=data.actions.astype("f"),
             rewards=data.rewards.astype("f"),
             terminals=data.terminals.astype("f"),
@@ -72,6 +72,7 @@ def theirs(
                 for line in (line for line in process.stdout if line.startswith("= ")):
                     spent, step, mean = map(float, line[2:].split())
                     yield spent, int(step), problem.task.score(mean)
+                assert process.wait() == 0, "the d3rlpy side failed"
             finally:
                 process.terminate()
 
@@ -90,12 +91,13 @@ def main() -> None:
     parser.add_argument("data", help="Ant data, such as ant-medium-replay")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--limit", type=float, default=320, help="CPU seconds for each side")
+    parser.add_argument("--methods", nargs="+", choices=("iql", "dt"), default=["iql", "dt"])
     options = parser.parse_args()
     data = offrl.load_dataset(options.data)
     grid = (FIRST_LOOK * 2 ** (n / 2) for n in itertools.count())
     times = list(itertools.takewhile(lambda seconds: seconds <= options.limit, grid))
     task, rows = (data, Problem.of(data, "Ant-v4"), options.seed, times), []
-    for name in ("iql", "dt"):
+    for name in options.methods:
         own, arrived = until_goal(f"offrl {name}", ours(name, *task))
         other, caught_up = until_goal(f"d3rlpy {name}", theirs(name, *task))
         more = "" if caught_up else "over "

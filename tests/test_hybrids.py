@@ -26,13 +26,24 @@ def test_the_published_aid_is_the_slope_of_q_over_its_mean():
 
     chosen, real = jnp.zeros((1, 1, 2)), jnp.ones((1, 1), bool)
     windows = Windows(chosen, chosen + 0.5, None, None, real)
-    move = configure("qcs", "paper").uphill(critic, windows, chosen)
+    move = configure("qcs", "paper").uphill(critic, windows, chosen, None)
 
     def published(actions):
         return jnp.square(actions - 0.5).mean() - 100 * critic(None, actions[0]).min() / 4
 
     moved = jax.grad(lambda actions: jnp.square(actions - windows.actions - move).mean())
     np.testing.assert_allclose(moved(chosen), jax.grad(published)(chosen), rtol=1e-5)
+
+
+def test_a_noisy_critic_is_followed_less():
+    def critic(observations, actions):
+        return jnp.stack([4 * actions[:, 0]] * 2)
+
+    chosen = jnp.zeros((1, 1, 1))
+    windows = Windows(chosen, chosen + 0.75, None, None, jnp.ones((1, 1), bool))
+    qcs = configure("qcs", settings={"caution": 1.0})
+    moves = [qcs.uphill(critic, windows, chosen, jnp.array([noise])).item() for noise in (0, 4.0)]
+    assert moves == pytest.approx([0.75, 0.75 * 3 / 5])
 
 
 @pytest.mark.parametrize(("factor", "offset"), [(1, 0), (1e-3, -0.05)])

@@ -5,13 +5,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import optax
 from jaxtyping import PRNGKeyArray
 from scipy.spatial import KDTree
 from scipy.stats import rankdata
 
-from offrl.algorithms.base import Metrics, Positive, Share, Sizes, Spec, Tailoring, Versatile
-from offrl.algorithms.learner import Learner, Schedule, adam
+from offrl.algorithms.base import Metrics, Share, Sizes, Spec, Tailoring, Versatile
+from offrl.algorithms.learner import Learner, WithAdam
 from offrl.data.buffer import Transitions
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
@@ -47,7 +46,7 @@ class State(NamedTuple):
         return self.policy.net
 
 
-class BC(Versatile):
+class BC(Versatile, WithAdam):
     """Behaviour cloning: copy the logged actions."""
 
     fast: ClassVar[Mapping[str, Any]] = {
@@ -59,14 +58,6 @@ class BC(Versatile):
 
     hidden: Sizes = (256, 256)
     """Hidden layer sizes."""
-    learning_rate: Positive = 3e-4
-    """Adam's learning rate."""
-    schedule: Schedule = "constant"
-    """The learning rate's course: constant, or cosine to 0."""
-
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.learning_rate, self.schedule, self.steps)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         kind = CategoricalActor if spec.discrete else DeterministicActor

@@ -28,7 +28,7 @@ from offrl.algorithms.base import (
     Spec,
 )
 from offrl.algorithms.following import Follower
-from offrl.algorithms.learner import Learner, Schedule, adam
+from offrl.algorithms.learner import Learner, WithAdam
 from offrl.algorithms.value import critic_error
 from offrl.data.buffer import Buffer, Transitions, Windows, has_target, spread_rows
 from offrl.data.columns import flatten
@@ -80,7 +80,7 @@ class State(NamedTuple):
         return ContextActor(self.encoder.net, self.policy.net)
 
 
-class FOCAL(Follower):
+class FOCAL(Follower, WithAdam):
     """FOCAL: offline meta-RL that infers its task from an example's steps and rewards."""
 
     takes: ClassVar[frozenset[str]] = frozenset()
@@ -112,10 +112,6 @@ class FOCAL(Follower):
     """Numbers in a summary."""
     hidden: Sizes = (256, 256, 256)
     """The hidden layer sizes of all other networks."""
-    learning_rate: Positive = 3e-4
-    """Adam's learning rate."""
-    schedule: Schedule = "constant"
-    """The learning rate's course: constant, or cosine to 0."""
     discount: BelowOne = 0.99
     """How much a reward one step later counts."""
     target_rate: Share = 0.005
@@ -128,10 +124,6 @@ class FOCAL(Follower):
     """The KL that the actor is held at."""
     cloning_weight: NonNegative = 0.0
     """Adds the squared error of the action to that KL, which a short run estimates poorly."""
-
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.learning_rate, self.schedule, self.steps)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         return has_target(data, rewards)

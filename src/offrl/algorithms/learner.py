@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
+from offrl.algorithms.base import Positive, Trainable
+
 Net = TypeVar("Net")
 Schedule = Literal["constant", "cosine"]
 
@@ -43,3 +45,16 @@ def rate_schedule(rate: float, schedule: Schedule, steps: float, warmup: int = 0
 
 def adam(rate: float, schedule: Schedule, steps: float) -> optax.GradientTransformation:
     return optax.adam(rate_schedule(rate, schedule, steps))
+
+
+class WithAdam(Trainable):
+    """A method whose networks all share one learning rate."""
+
+    learning_rate: Positive = 3e-4
+    """Adam's learning rate."""
+    schedule: Schedule = "constant"
+    """The learning rate's course: constant, or cosine to 0."""
+
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return adam(self.learning_rate, self.schedule, self.steps)

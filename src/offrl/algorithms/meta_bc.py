@@ -6,12 +6,11 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from offrl.algorithms.base import Count, Metrics, Positive, Sizes, Spec
+from offrl.algorithms.base import Count, Metrics, Sizes, Spec
 from offrl.algorithms.following import Follower
-from offrl.algorithms.learner import Learner, Schedule, adam
+from offrl.algorithms.learner import Learner, WithAdam
 from offrl.data.buffer import Buffer, Windows, spread_rows
 from offrl.nets.actors import CategoricalActor, DeterministicActor
 from offrl.nets.layers import beside
@@ -37,7 +36,7 @@ class State(NamedTuple):
         return self.policy.net
 
 
-class MetaBC(Follower):
+class MetaBC(Follower, WithAdam):
     """Meta-BC: clone an episode, given a recurrent summary of its states."""
 
     fast: ClassVar[Mapping[str, Any]] = {
@@ -60,14 +59,6 @@ class MetaBC(Follower):
     """Numbers in a summary."""
     hidden: Sizes = (256, 256)
     """The policy's hidden layer sizes."""
-    learning_rate: Positive = 3e-4
-    """Adam's learning rate."""
-    schedule: Schedule = "constant"
-    """The learning rate's course: constant, or cosine to 0."""
-
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.learning_rate, self.schedule, self.steps)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         reader_key, key = jax.random.split(key)

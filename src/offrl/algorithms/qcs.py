@@ -4,7 +4,9 @@ IQL's critics are trained first, and then frozen. The ConvFormer's action â the
     (â − a)² − 100 · aid · shortfall · Q(s, â) / |mean Q|
 where an episode's shortfall runs from 0 at the data's best return to 1 at its worst. That is
 cloning with the logged action a moved up Q's slope. `fast` makes two changes, which are ours:
-- a moves by aid · shortfall times the cloning error, so no unit or offset of the rewards matters.
+- a moves by up to aid · shortfall times the cloning error σ, so no unit or offset of the rewards
+  matters. With g the slope and δ the TD error, that is scaled by |g|σ / √(|g|²σ² + caution · δ²):
+  a critic is followed only where actions explain more of its values than noise does.
 - A few windows are shown as if their episode had earned the best return. The policy is always
   asked for that, also in states that no good episode visited, and so learns to follow Q there.
 """
@@ -77,7 +79,7 @@ class QCS(WithConvolution):
         "window": 6,
         "optimiser_kind": "adamw",
         "weight_decay": 0.1,
-        "aid": 0.6,
+        "aid": 0.8,
         "aid_unit": "error",
         "promoted_share": 0.1,
         "critic_share": 0.68,
@@ -106,6 +108,8 @@ class QCS(WithConvolution):
     """How far actions follow the critic in the worst episode; 0 is a plain ConvFormer."""
     aid_unit: Literal["value", "error"] = "value"
     """What aid is measured in: the mean of Q, or the cloning error, where it should be below 1."""
+    caution: NonNegative = 0.5
+    """With aid_unit=error: how much the critics' TD error holds the aid back."""
     least_shortfall: BelowOne = 0.0
     """Even the best episodes count as falling this far short."""
     promoted_share: BelowOne = 0.0
@@ -158,7 +162,6 @@ class QCS(WithConvolution):
         )
 
     def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Any:
-        # An update uses one kind or the other, so they can share their rows.
         rows = buffer.draw(max(self.batch_size, self.critic_batch_size), key)
         starts = rows[: self.batch_size]
         return Batch(
@@ -167,7 +170,9 @@ class QCS(WithConvolution):
             buffer.returns_to_go[buffer.first_rows(starts)],
         )
 
-    def uphill(self, critic: TwinCritic, windows: Windows, chosen: Actions) -> Actions:
+    def uphill(
+        self, critic: TwinCritic, windows: Windows, chosen: Actions, td_errors: Array
+    ) -> Actions:
         """How far to move each logged action, for an aid and a shortfall of 1."""
 
         def total_q(actions: Actions) -> tuple[Array, Array]:
@@ -178,7 +183,9 @@ class QCS(WithConvolution):
         if self.aid_unit == "value":
             return 100 * chosen.shape[-1] / 2 * slope / (jnp.abs(mean_q) + 1e-6)
         error = jnp.square(chosen - windows.actions).mean(-1).mean(where=windows.real)
-        return slope * jnp.sqrt(error / (jnp.square(slope).mean(-1, keepdims=True) + 1e-20))
+        effect = jnp.square(slope).sum(-1, keepdims=True) * error
+        noise = self.caution * jnp.square(td_errors).mean() + 1e-20
+        return slope * error * jnp.sqrt(chosen.shape[-1] / (effect + noise))
 
     def fit_model(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Any, Array]:
         (low, high), windows = state.return_range, batch.windows
@@ -189,9 +196,15 @@ class QCS(WithConvolution):
         is_promoted = jax.random.uniform(promotion_key, lacking.shape) < self.promoted_share
         asked = windows.returns_to_go + jnp.where(is_promoted & windows.real, lacking, 0)
 
+        (value, critic, _), steps = state.critics, batch.steps
+        backup = self.iql(state.reward_deviation).backup(
+            steps, value.net(steps.next_observations)[:, 0]
+        )
+        td_errors = critic.net(steps.observations, steps.actions).mean(0) - backup
+
         def loss(model: SequenceModel) -> tuple[Array, Array]:
             chosen = model(windows._replace(returns_to_go=asked), key=key)
-            move = self.uphill(state.critics.critic.net, windows, jax.lax.stop_gradient(chosen))
+            move = self.uphill(critic.net, windows, jax.lax.stop_gradient(chosen), td_errors)
             aimed = windows.actions + self.aid * shortfall[..., None] * move
             error = jnp.square(chosen - aimed).mean(-1).mean(where=windows.real)
             return error + sum(return_losses(model, windows, key).values()), error

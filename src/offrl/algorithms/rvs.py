@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jaxtyping import Array, PRNGKeyArray
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -25,7 +24,7 @@ from offrl.algorithms.base import (
     Versatile,
     as_list,
 )
-from offrl.algorithms.learner import Learner, Schedule, adam
+from offrl.algorithms.learner import Learner, WithAdam
 from offrl.data.buffer import Buffer, Windows, largest_return
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.errors import OffrlError
@@ -59,7 +58,7 @@ class State(NamedTuple):
         return self.policy.net
 
 
-class RvS(Versatile):
+class RvS(Versatile, WithAdam):
     """RvS: an MLP that clones actions given the return, or the goal, that followed them."""
 
     fast: ClassVar[Mapping[str, Any]] = {
@@ -82,8 +81,6 @@ class RvS(Versatile):
     """Hidden layer sizes."""
     learning_rate: Positive = 1e-3
     """Adam's learning rate."""
-    schedule: Schedule = "constant"
-    """The learning rate's course: constant, or cosine to 0."""
     condition: Literal["return", "goal"] = "return"
     """What the policy is told to achieve: return or goal."""
     goal_columns: Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(as_list)] = ()
@@ -98,10 +95,6 @@ class RvS(Versatile):
     @property
     def aim(self) -> Literal["return", "goal"]:
         return self.condition
-
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.learning_rate, self.schedule, self.steps)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         if self.condition == "return":

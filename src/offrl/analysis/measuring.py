@@ -71,7 +71,7 @@ class Analysis:
 def measure(policy: Policy, task: Task | None, data: Dataset | None, episodes: int) -> Analysis:
     analysis, traces = Analysis(policy, task, reads_data=data is not None), []
     if task:
-        traces = _with_inputs_zeroed(analysis, task, episode_seeds(policy.about.seed, episodes))
+        traces = with_inputs_zeroed(analysis, task, episode_seeds(policy.about.seed, episodes))
         if policy.about.target_return is not None:
             _with_other_targets(analysis, task)
     if data:
@@ -92,7 +92,7 @@ def zeroing(actors: Episodes, name: str) -> Episodes:
     return actors
 
 
-def _with_inputs_zeroed(analysis: Analysis, task: Task, seeds: list[int]) -> list[Trace]:
+def with_inputs_zeroed(analysis: Analysis, task: Task, seeds: list[int]) -> list[Trace]:
     policy = analysis.policy
     inputs = {"goal": "conditions"} if policy.about.goal else {}
     if policy.about.target_return is not None:

@@ -52,7 +52,7 @@ def forecast(runs: list[Run]) -> Forecast:
 
 
 def _forecast(runs: list[Run], report: Callable[[float], None]) -> Forecast:
-    rate, needs = SHARE_OF_PEAK * peak_flops(), []
+    rate, needs = SHARE_OF_PEAK * _peak_flops(), []
     for run in runs:
         layout = run.problem.layout
         cost = _cost(run.algorithm, Spec.of(run.problem.scaling, layout.horizon))
@@ -67,7 +67,7 @@ def _forecast(runs: list[Run], report: Callable[[float], None]) -> Forecast:
     return Forecast(device_name(), gpus, free_on_accelerator(), needs)
 
 
-def peak_flops() -> float:
+def _peak_flops() -> float:
     matrix, times = jnp.ones((1024, 1024)), []
     for _ in range(4):
         start = time.perf_counter()
