@@ -1,9 +1,11 @@
 """Many runs as one program, and one program for many runs."""
 
+from functools import cached_property
 from typing import ClassVar
 
 import jax
 import numpy as np
+import optax
 import pytest
 from toys import TINY, tank_arrays, write_study
 
@@ -15,7 +17,9 @@ from offrl.data.scaling import Scaling
 from offrl.devices import each_gpu
 from offrl.runs import runs_under
 from offrl.storage import read_arrays
+from offrl.study.forecast import Forecast, Need
 from offrl.study.grid import plan, read_study
+from offrl.study.local import LocalPlan
 from offrl.study.placement import grouped, room_for
 from offrl.training.loop import Member, initial_state, updates, updates_together
 from offrl.training.preparation import prepare
@@ -116,3 +120,28 @@ def test_one_program_serves_all_seeds_rewards_rates_and_datasets_of_about_one_si
 def test_a_method_may_still_branch_on_a_setting():
     method = Branching(hidden=(4,), steps=1, learning_rate=2.0)
     assert next(updates(*member(method)))[2]["is_quick"] == 1
+
+
+class Caching(BC):
+    @cached_property
+    def optimiser(self):
+        return optax.sgd(self.learning_rate)
+
+
+def test_what_a_method_has_cached_never_reaches_a_run_with_other_settings():
+    methods = [Caching(hidden=(4,), steps=25, learning_rate=rate) for rate in (0.5, 1e-9)]
+    quick, still = (next(updates(*member(each)))[2]["action_loss"] for each in methods)
+    assert quick < still
+
+
+@pytest.mark.parametrize("memory", [None, 10**10])
+def test_gpus_train_the_groups_and_workers_are_fitted_to_memory(
+    memory, tank_file, tmp_path, monkeypatch
+):
+    write_study(tmp_path, tank_file, seeds=8)
+    jobs = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
+    found = Forecast("a GPU", 2, memory, [Need(1, 1, 10**6)] * 8)
+    monkeypatch.setattr("offrl.study.local.forecast", lambda runs: found)
+    monkeypatch.setattr("offrl.study.placement.free_bytes", lambda: 2 * 10**9)
+    chosen = LocalPlan.of(jobs, None, None, cores=16)
+    assert ([len(each) for each in chosen.groups], chosen.workers) == ([4, 4], 3)

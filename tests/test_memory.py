@@ -59,13 +59,14 @@ def test_a_callers_arrays_are_copied_unless_it_allows_otherwise():
         assert np.shares_memory(data.states, arrays["observations"]) != copy
 
 
-def test_workers_compute_on_the_shared_file_itself(tank_file, tmp_path):
-    write_study(tmp_path, tank_file)
+def test_workers_compute_on_one_copy_in_the_shared_file(singles, tmp_path, monkeypatch):
+    monkeypatch.setattr(steps, "LARGEST_COPY", 0)
+    write_study(tmp_path, singles)
     job, _ = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
     data, shared = Shared.of(job, tmp_path / "shared").mapped()
-    np.testing.assert_equal(data.states, offrl.load_dataset(tank_file).states)
+    np.testing.assert_equal(data.states, offrl.load_dataset(singles).states)
     assert not data.states.flags.writeable
-    assert on_device(shared).states.unsafe_buffer_pointer() == shared.states.ctypes.data
+    assert on_device(shared).states.unsafe_buffer_pointer() == data.states.ctypes.data
 
 
 def test_data_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypatch):

@@ -147,6 +147,11 @@ def test_damage_is_noticed(tank_file, tmp_path):
     folder.checkpoint_file.write_bytes(b"cut")
     train(tank_file, tmp_path)
     assert folder.policy_file.read_bytes() == good
+    log = folder.metrics()
+    folder.result_file.unlink()
+    folder.write_metrics(log[:1])
+    train(tank_file, tmp_path)
+    assert folder.metrics() == log
 
 
 def test_the_policy_file_alone_gives_the_same_actions_in_a_fresh_process(tank_file, tmp_path):

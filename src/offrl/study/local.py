@@ -18,10 +18,13 @@ from offrl.errors import OffrlError
 from offrl.progress import duration, progress_bar
 from offrl.study.forecast import forecast
 from offrl.study.grid import Job
-from offrl.study.placement import Group, fitting_workers, grouped, room_for
+from offrl.study.placement import LARGEST_GROUP, Group, fitting_workers, grouped, room_for
 from offrl.study.sharing import Shared, inputs_of
 from offrl.training.fitting import Course, fit_together
-from offrl.workers import Outcome, Pool, worker_count
+from offrl.workers import Outcome, Pool
+
+SCRATCH = ".shared-data"
+"""In a study's folder."""
 
 Report = Callable[[float], None]
 Sharing = dict[tuple[Path, str], Shared]
@@ -38,21 +41,28 @@ class LocalPlan:
     workers: int
 
     @classmethod
-    def of(cls, jobs: Sequence[Job], workers: int | None, group_size: int | None) -> "LocalPlan":
+    def of(
+        cls, jobs: Sequence[Job], workers: int | None, group_size: int | None, cores: int
+    ) -> "LocalPlan":
         """Refuses what cannot fit in memory, and says what to expect."""
         expected = forecast([job.run for job in jobs])
         needs, room = dict(zip(jobs, expected.needs, strict=True)), expected.device_memory
 
+        is_accelerated = expected.device != "cpu"
+
         def size(job: Job) -> int:
-            fitting = room_for(job, needs[job].memory, room) if room else 1
+            # Where a device does not tell its memory, halving finds the size.
+            fitting = room_for(job, needs[job].memory, room) if room else LARGEST_GROUP
             return group_size or fitting
 
         devices = max(expected.gpus, 1)
-        groups = grouped(jobs, size, devices) if room or (group_size or 1) > 1 else []
-        on_host = 0 if room else max(map(len, groups), default=1)
-        workers = fitting_workers({job: on_host * needs[job].memory for job in jobs}, workers)
+        groups = grouped(jobs, size, devices) if is_accelerated or (group_size or 1) > 1 else []
+        on_host = 0 if is_accelerated else max(map(len, groups), default=1)
+        workers = fitting_workers(
+            {job: on_host * needs[job].memory for job in jobs}, workers, cores
+        )
         seconds = {job: need.training_seconds + need.other_seconds for job, need in needs.items()}
-        device, cores = with_advice(expected.device), min(workers, worker_count())
+        device, cores = with_advice(expected.device), min(workers, cores)
         if groups:
             text = "Training %d groups on %d × %s, and scoring on %d CPU workers."
             logger.info(text, len(groups), devices, device, workers)
@@ -91,7 +101,7 @@ class LocalPlan:
                 for group in smaller:
                     pool.add("devices", together, group)
                 for job, reason in ended.items():
-                    _record(job, reason)
+                    record_failure(job, reason)
                     on_share(job, 1.0)
                     yield job, reason
 
@@ -111,7 +121,7 @@ def _sorted_out(outcome: Outcome) -> tuple[dict[Job, str | None], list[Job], lis
     return {}, [], [task[: len(task) // 2], task[len(task) // 2 :]]
 
 
-def _record(job: Job, failure: str | None) -> None:
+def record_failure(job: Job, failure: str | None) -> None:
     if failure:
         with suppress(OffrlError, OSError), job.folder.claim(job.run.record):
             if not job.folder.is_done:

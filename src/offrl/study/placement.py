@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from offrl.memory import free_bytes, gigabytes, require_memory
 from offrl.study.grid import Job
-from offrl.workers import worker_count
 
 Group = tuple[Job, ...]
 
@@ -45,7 +44,7 @@ def room_for(job: Job, update_bytes: int, device_memory: int) -> int:
     )
 
 
-def fitting_workers(update_bytes: Mapping[Job, int], asked: int | None) -> int:
+def fitting_workers(update_bytes: Mapping[Job, int], asked: int | None, cores: int) -> int:
     """One per core as far as memory allows. A number that was asked for fits or is refused."""
 
     def own(job: Job) -> int:
@@ -53,7 +52,7 @@ def fitting_workers(update_bytes: Mapping[Job, int], asked: int | None) -> int:
 
     largest, free = max(update_bytes, key=own), free_bytes()
     data = max(job.run.problem.data_bytes for job in update_bytes)
-    count = min(worker_count(asked), len(update_bytes))
+    count = min(asked or cores, len(update_bytes))
     if asked is None:
         count = max(1, min(count, (free - data) // own(largest)))
     what = (

@@ -15,13 +15,13 @@ from offrl.pages import number
 from offrl.runs import Record, identity, runs_under
 from offrl.study import slurm
 from offrl.study.grid import Job, find_study, plan, read_study
-from offrl.study.local import LocalPlan
+from offrl.study.local import SCRATCH, LocalPlan
 from offrl.study.report import require_own_outputs, write_report
 from offrl.study.results import Comparison, measure_of
 from offrl.tracking import Callback, Tracker
+from offrl.workers import worker_count
 
 EXECUTORS = ("local", "slurm")
-SCRATCH = ".shared-data"
 
 logger = logging.getLogger("offrl")
 
@@ -53,8 +53,9 @@ def run_study(
         tracker.catch_up(job.folder, job.label)
 
     with exclusive(folder), closing(tracker):
-        shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a process that was killed
         queued = slurm.queued(folder)  # first: a run may finish at any moment
+        if not queued:
+            shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a process that was killed
         jobs = _reusing_finished(jobs, folder)
         for job in jobs:
             job.folder.require_free_for(job.run.record, is_promised=job.folder in queued)
@@ -66,13 +67,15 @@ def run_study(
             _enrol(fresh)
             slurm.submit(fresh, folder, grid.slurm, group_size)
             _announce(slurm.await_runs(missing, folder, watch))
+            if not slurm.queued(folder):
+                shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by cancelled jobs
         elif fresh != missing:
             raise OffrlError(
                 f"Slurm is still at work in {folder}. Add --executor slurm to wait for it, or "
                 f"cancel its jobs, such as {min(queued.values())}."
             )
         elif missing:
-            local = LocalPlan.of(missing, workers, group_size)
+            local = LocalPlan.of(missing, workers, group_size, worker_count())
             _enrol(missing)
             with closing(local.carry_out(folder / SCRATCH, watch, progress)) as ending:
                 _announce(ending)

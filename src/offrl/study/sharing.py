@@ -27,12 +27,15 @@ class Shared:
     @classmethod
     def of(cls, job: Job, file: Path) -> "Shared":
         arrays: list[pickle.PickleBuffer] = []
-        skeleton, spans = pickle.dumps(_read(job), 5, buffer_callback=arrays.append), []
+        skeleton = pickle.dumps(_read(job), 5, buffer_callback=arrays.append)
+        # By address, since the steps of large data are views of the dataset's own arrays.
+        places = [(np.frombuffer(each.raw(), "B").ctypes.data, len(each.raw())) for each in arrays]
+        spans = {}
         with needing_room(file), file.open("wb") as stream:
-            for array in arrays:
+            for place, array in dict(zip(places, arrays, strict=True)).items():
                 stream.write(bytes(-stream.tell() % ALIGNMENT))
-                spans.append((stream.tell(), stream.write(array.raw())))
-        return cls(file, skeleton, tuple(spans))
+                spans[place] = stream.tell(), stream.write(array.raw())
+        return cls(file, skeleton, tuple(spans[place] for place in places))
 
     def mapped(self) -> tuple[Dataset, Steps]:
         whole = np.memmap(self.file, np.uint8, "r").data

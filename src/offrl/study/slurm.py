@@ -18,7 +18,7 @@ from offrl.errors import OffrlError, missing_extra
 from offrl.files import read_json, write_json
 from offrl.runs import RunFolder
 from offrl.study.grid import Job, Resources
-from offrl.study.local import LocalPlan
+from offrl.study.local import SCRATCH, LocalPlan, record_failure
 from offrl.study.placement import LARGEST_GROUP, Group, grouped
 
 LONGEST_ARRAY = 1000
@@ -42,7 +42,12 @@ class Task:
         logging.basicConfig(format="%(message)s")
         logger.setLevel(logging.INFO)
         if missing := [job for job in self.group if not job.folder.is_done]:
-            plan = LocalPlan.of(missing, self.cpus, self.group_size)
+            try:
+                plan = LocalPlan.of(missing, None, self.group_size, self.cpus)
+            except OffrlError as error:  # where the command that waits will see it
+                for job in missing:
+                    record_failure(job, f"{error} Or ask for more under [slurm].")
+                raise
             for job, failure in plan.carry_out(self.scratch, lambda job: None, progress=True):
                 logger.info("%s: %s", job.label, failure or "done")
 
@@ -102,7 +107,12 @@ def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int |
         paths = [[job.folder.path.relative_to(study).as_posix() for job in each] for each in array]
         write_json(folder / f"{name}.json", paths)
         tasks = [
-            Task(tuple(map(_anchored, group)), folder / f"{name}-{index}", asked.cpus, group_size)
+            Task(
+                tuple(map(_anchored, group)),
+                folder.parent / SCRATCH / f"{name}-{index}",
+                asked.cpus,
+                group_size,
+            )
             for index, group in enumerate(array)
         ]
         executor.update_parameters(job_name=name)

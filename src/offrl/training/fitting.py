@@ -35,13 +35,14 @@ Assess = Callable[[Any], Record]
 
 LOGGED_POINTS = 100
 CURVE_POINTS = 5
+LONGEST_UNSAVED_SECONDS = 60.0
 
 logger = logging.getLogger("offrl")
 
 
 def checkpoint_interval(trained_seconds: float) -> float:
     """Seconds of work that a crash may cost: 2 at first, and up to a minute on a long run."""
-    return min(max(2.0, trained_seconds / 100), 60.0)
+    return min(max(2.0, trained_seconds / 100), LONGEST_UNSAVED_SECONDS)
 
 
 @contextmanager
@@ -84,7 +85,7 @@ class Course:
             require_memory("An update", cost.memory, advice, free_on_accelerator())
         if self.state is None:
             self.state = initial_state(algorithm, prepared.spec, seed)
-        self.saved_at = self.seconds
+        self.unsaved_seconds = 0.0
         self._take_milestones()
 
     @property
@@ -95,10 +96,13 @@ class Course:
     def member(self) -> Member:
         return Member(self.algorithm, self.state, self.prepared.buffer, self.seed, self.done)
 
-    def note(self, state: Callable[[], Any], metrics: dict[str, float], seconds: float) -> None:
+    def note(
+        self, state: Callable[[], Any], metrics: dict[str, float], seconds: float, sharers: int = 1
+    ) -> None:
         """Take in one more call of the loop. `state` is asked for only when it is needed."""
         steps, before, check = self.algorithm.steps, self.done, self.prepared.check
-        self.done, self.seconds = before + scan_length(steps), self.seconds + seconds
+        self.done, self.seconds = before + scan_length(steps), self.seconds + seconds / sharers
+        self.unsaved_seconds += seconds
 
         def passes(points: int) -> bool:
             return self.done * points // steps > before * points // steps
@@ -111,15 +115,19 @@ class Course:
             elif self.leaves_milestones:
                 file = self.folder.milestone_file(self.done)
                 write_arrays(file, named_arrays(state(), "state"), {})
-        if self.is_finished or self.seconds - self.saved_at >= checkpoint_interval(self.seconds):
+        # A group has many files to write, so it waits longer.
+        interval = checkpoint_interval(self.seconds)
+        interval = max(interval, min(sharers * interval, LONGEST_UNSAVED_SECONDS))
+        if self.is_finished or self.unsaved_seconds >= interval:
             self._save(state())
 
     def _save(self, state: Any) -> None:
         _require_finite_weights(state, self.done)
         self.folder.write_metrics(self.lines)  # first, so that they are never behind the checkpoint
         progress = {"step": self.done, "train_seconds": self.seconds, "device": device_name()}
-        write_arrays(self.folder.checkpoint_file, named_arrays(state, "state"), progress)
-        self.state, self.saved_at, self.device = state, self.seconds, device_name()
+        arrays = named_arrays(state, "state")
+        write_arrays(self.folder.checkpoint_file, arrays, progress | {"lines": len(self.lines)})
+        self.state, self.unsaved_seconds, self.device = state, 0.0, device_name()
 
     def _restored(self, arrays: dict[str, np.ndarray]) -> Any:
         shapes = initial_state.eval_shape(self.algorithm, self.prepared.spec, 0)
@@ -128,7 +136,10 @@ class Course:
     def _resume(self) -> None:
         try:
             arrays, progress = read_arrays(self.folder.checkpoint_file)
-            self.state, lines = self._restored(arrays), self.folder.metrics()
+            lines = self.folder.metrics()
+            if len(lines) < progress.get("lines", 0):
+                raise OffrlError(f"{self.folder.metrics_file} is damaged: it is cut short.")
+            self.state = self._restored(arrays)
         except OffrlError as error:
             logger.warning("%s Training again from step 0, which gives the same result.", error)
             return
@@ -180,13 +191,13 @@ def fit_together(courses: Sequence[Course], on_share: Callable[[float], None]) -
         members, length = [each.member for each in group], scan_length(group[0].algorithm.steps)
         # Those that finish or diverge stay in the program, unheeded, so that it is compiled once.
         for states, series in updates_together(members, length):
-            seconds = (time.perf_counter() - clock) / len(running)
+            seconds, sharers = time.perf_counter() - clock, len(running)
             for place, course in list(running.items()):
                 own = {name: values[place] for name, values in series.items()}
                 try:
                     with failing_on_divergence(course.folder):
                         state = cache(partial(_one_of, states, place))
-                        course.note(state, checked_means(own, course.done), seconds)
+                        course.note(state, checked_means(own, course.done), seconds, sharers)
                 except DivergedError as error:
                     failures[course] = str(error)
                 if course.is_finished or course in failures:

@@ -62,8 +62,11 @@ def scan_updates(
 def opened(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainable, Numbers]:
     """The method without its real-valued settings, and those, so that one program serves all.
 
-    A method that branches on one in Python keeps them, and is compiled for each value.
+    A method keeps them, and is compiled for each value, if it branches on one in Python or has
+    cached something that may depend on one.
     """
+    if vars(algorithm).keys() - type(algorithm).model_fields.keys():
+        return algorithm, {}
     numbers = {name: value for name, value in algorithm if isinstance(value, float)}
     form = algorithm.model_copy(update=dict.fromkeys(numbers))
     try:
