@@ -6,6 +6,7 @@ Run it on a quiet machine with 6 GB free, in memory and in the temporary folder.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ import psutil
 from speed import ant_sized_arrays
 
 UPDATES = 10_000
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # or the order of runs would count
 
 
 def write_data(path: Path, steps: int) -> int:
@@ -68,11 +70,11 @@ def memory(folder: Path) -> None:
 
 def workers(folder: Path) -> None:
     write_data(folder / "small.hdf5", 200_000)
-    study = write_study(folder / "small.toml", "small.hdf5", "iql", 4, 30_000)
+    study = write_study(folder / "small.toml", "small.hdf5", "iql", 2, 30_000)
     one, two = (
         measured("study", study, "--out", folder / str(n), "--workers", n)[0] for n in (1, 2)
     )
-    print(f"Four iql runs: {one:.0f} s with one worker, {two:.0f} s with two, {one / two:.2f}×")
+    print(f"Two iql runs: {one:.0f} s with one worker, {two:.0f} s with two, {one / two:.2f}×")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,8 @@ def markdown(header: list[str], rows: Iterable[list[str]], words: int) -> str:
 
 def study_table(name: str) -> str:
     study, found = read_study(find_study(name)), scores(name)
+    if not found:
+        return "Not yet run."
     cells = {method: by_cell(found[method]) for method in study.algorithms if found[method]}
     published = {
         (row["algorithm"], row["dataset"], row["reward"]): float(row["score"])
