@@ -210,7 +210,7 @@ def test_hdf5_cannot_reach_other_files_or_exhaust_memory(tmp_path, kind):
             file.create_virtual_dataset("rewards", layout)
         else:
             file.create_dataset("rewards", (10**12,), "f4", chunks=(1000,))
-    with pytest.raises(OffrlError, match=r"rewards' (is a link|is stored in external|takes)"):
+    with pytest.raises(OffrlError, match=r"rewards' is (a link|stored in external)|needs about"):
         load_dataset(tmp_path / "log.hdf5")
 
 

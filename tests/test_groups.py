@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from toys import TINY, tank_arrays, write_study
+from toys import TINY, statuses, tank_arrays, write_study
 
 import offrl
 from offrl.algorithms import configure
@@ -15,7 +15,7 @@ from offrl.algorithms.bc import BC
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.devices import each_gpu
-from offrl.runs import runs_under
+from offrl.runs import RunFolder, runs_under
 from offrl.storage import read_arrays
 from offrl.study.forecast import Forecast, Need
 from offrl.study.grid import plan, read_study
@@ -47,21 +47,24 @@ def test_runs_under_vmap_agree_with_separate_runs(name, axis):
 
 def test_a_grouped_study_leaves_the_same_folders_and_survives_a_diverging_run(tank_file, tmp_path):
     write_study(tmp_path, tank_file, steps=125, more="settings.bc.learning_rate = [0.001, 1e38]")
-    for out, size in (("apart", 1), ("together", 4)):
-        offrl.run_study(tmp_path / "grid.toml", tmp_path / out, env="toys:Tank-v0", group_size=size)
-    pairs = list(zip(*(runs_under(tmp_path / x) for x in ("apart", "together")), strict=True))
-    assert [run.result()["status"] for _, run in pairs] == ["done", "done", "failed", "failed"]
-    for apart, together in pairs:
+    seen, options = [], {"env": "toys:Tank-v0", "group_size": 4}
+    offrl.run_study(tmp_path / "grid.toml", tmp_path / "out", callback=seen.append, **options)
+    assert statuses(tmp_path / "out") == ["done", "done", "failed", "failed"]
+    for seed, together in enumerate(runs_under(tmp_path / "out")[:2]):
+        apart, settings = RunFolder(tmp_path / str(seed)), together.record()["settings"]
+        options = {"seed": seed, "settings": settings, "env": "Tank-v0", "eval_episodes": 2}
+        offrl.train("bc", tank_file, out=apart.path, **options)
         assert {x.name for x in apart.path.iterdir()} == {x.name for x in together.path.iterdir()}
         assert apart.record() == together.record()
-    for apart, together in pairs[:2]:
         ours, theirs = (read_arrays(run.policy_file)[0] for run in (apart, together))
         for name in ours:
             np.testing.assert_allclose(ours[name], theirs[name], atol=1e-4)
-        assert sum("return_mean" in line for line in together.metrics()) == 4
-        for line, other in zip(together.metrics(), apart.metrics(), strict=True):
-            assert line | {"score": 0} == pytest.approx(other | {"score": 0}, rel=1e-3)
-        assert together.result()["returns"] == pytest.approx(apart.result()["returns"], rel=1e-3)
+        curves = [[line.get("return_mean", 0) for line in x.metrics()] for x in (apart, together)]
+        assert all(curves[1][:4]) and curves[1] == pytest.approx(curves[0], rel=1e-3)
+        final = together.result()["return_mean"]
+        assert final == pytest.approx(apart.result()["return_mean"], rel=1e-3)
+        own = [each for each in seen if each["run"].endswith(f"0.001, tank, dense, seed {seed}")]
+        assert [x["return_mean"] for x in own if "return_mean" in x] == [*curves[1][:4], final]
 
 
 def test_members_may_resume_from_different_steps():

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 CONFIDENCE = 0.95
 RESAMPLES = 2000
@@ -45,7 +45,7 @@ def clearly_above(first: Seeds, second: Seeds, methods: int) -> bool:
     share = a / (a + b)
     freedom = 1 / (share**2 / (len(first) - 1) + (1 - share) ** 2 / (len(second) - 1))
     spread = lead / math.sqrt((a + b) / 2)
-    return bool(stats.studentized_range.cdf(spread, methods, freedom) > CONFIDENCE)
+    return bool(scipy.stats.studentized_range.cdf(spread, methods, freedom) > CONFIDENCE)
 
 
 def interquartile_mean(scores: ByDataset) -> Estimate:
@@ -79,7 +79,7 @@ def probability_of_improvement(first: ByDataset, second: ByDataset) -> float:
 
 
 def _t(seeds: int) -> float:
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1))
+    return float(scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1))
 
 
 def _mean_variance(values: Seeds) -> float:

@@ -102,7 +102,11 @@ class Settings(BaseModel):
     """Checked, hashable settings. Fields default to the published values, the `paper` preset."""
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,  # until the fields are inherited, below
     )
 
     fast: ClassVar[Mapping[str, Any]] = {}
@@ -113,10 +117,10 @@ class Settings(BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         """Inherit each field as Python would. pydantic takes the first base's, however remote."""
-        for name in cls.model_fields:
+        found = dict(cls.model_fields)
+        for name in found:
             owner: Any = next(each for each in cls.__mro__ if name in get_annotations(each))
-            cls.model_fields[name] = getattr(owner, "model_fields", cls.model_fields)[name]
-        cls.model_rebuild(force=True)
+            cls.model_fields[name] = getattr(owner, "model_fields", found)[name]
 
     @classmethod
     def tailoring(cls) -> list[tuple[str, Mapping[str, Any]]]:

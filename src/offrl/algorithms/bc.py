@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import scipy
 from jaxtyping import PRNGKeyArray
-from scipy.spatial import KDTree
-from scipy.stats import rankdata
 
 from offrl.algorithms.base import Metrics, Share, Sizes, Spec, Tailoring, Versatile
 from offrl.algorithms.learner import Learner, WithAdam
@@ -29,10 +28,10 @@ def beyond_luck(returns: np.ndarray, starts: np.ndarray) -> np.ndarray:
     deviation = starts.std(axis=0, dtype=np.float64)
     starts = starts / np.where(deviation > 0, deviation, 1)
     references = thinned(np.arange(len(returns)), MOST_REFERENCES)
-    nearest = references[KDTree(starts[references]).query(starts, NEIGHBOURS + 1)[1]]
+    nearest = references[scipy.spatial.KDTree(starts[references]).query(starts, NEIGHBOURS + 1)[1]]
     others = nearest != np.arange(len(returns))[:, None]
     # Ranks and medians, since a few failures can outweigh all that the starts explain.
-    ranks = rankdata(returns)
+    ranks = scipy.stats.rankdata(returns)
     if (ranks - ranks[nearest].mean(axis=1, where=others)).var() > ranks.var() / 2:
         return returns
     return returns - np.nanmedian(np.where(others, returns[nearest], np.nan), axis=1)

@@ -37,9 +37,9 @@ class StochasticMethod(SequenceMethod):
     multiplier_rate: Positive = 1e-4
     """The learning rate of the entropy's multiplier."""
 
-    def least_entropy(self, head: Any, actions: int) -> float:
+    def least_entropy(self, head: Any, actions: int) -> Array | float:
         if isinstance(head, CategoricalHead):
-            return math.exp(min(self.target_entropy, 0)) * math.log(actions)
+            return jnp.exp(jnp.minimum(self.target_entropy, 0)) * math.log(actions)
         return self.target_entropy * actions
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import numpy as np
-from scipy.spatial import KDTree
+import scipy
 
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
@@ -166,7 +166,7 @@ def _unexplained(data: Dataset) -> np.ndarray:
     seen = (seen[:, varies] - seen.mean(axis=0)[varies]) / seen.std(axis=0)[varies]
     half = len(rows) // 2
     asked = thinned(np.arange(half, len(rows)), 500)
-    nearest = KDTree(seen[:half]).query(seen[asked], eps=0.5)[1]
+    nearest = scipy.spatial.KDTree(seen[:half]).query(seen[asked], eps=0.5)[1]
     errors = np.quantile(np.abs(taken[asked] - taken[nearest]), 0.9, axis=0)
     inputs = np.column_stack([seen, np.ones(len(seen))])
     for column, values in enumerate(taken.T):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 from numpy.typing import ArrayLike
-from scipy.signal import lfilter
 from scipy.special import ndtri
 
 from offrl.data.columns import as_numbers, flatten
@@ -120,13 +120,15 @@ class Extent:
     ) -> np.ndarray:
         """For each step, the discounted histogram of it and later ones; columns side by side."""
         backwards, steps = self.bins_of(features, bins)[::-1], len(features)
-        total = 1 if counts else lfilter([1], [1, -discount], np.ones((steps, 1)), axis=0)
+        total = (
+            1 if counts else scipy.signal.lfilter([1], [1, -discount], np.ones((steps, 1)), axis=0)
+        )
         found = np.empty((steps, features.shape[1], bins), np.float32)
         group = max(1, MOST_CELLS_AT_ONCE // steps)  # so that one endless episode fits in memory
         for column, taken in enumerate(backwards.T):
             for first in range(0, bins, group):
                 hits = taken[:, None] == np.arange(first, min(first + group, bins))
-                weights = lfilter([1.0], [1.0, -discount], hits, axis=0)
+                weights = scipy.signal.lfilter([1.0], [1.0, -discount], hits, axis=0)
                 found[::-1, column, first : first + group] = weights / total
         return found.reshape(steps, -1)
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.inspection import require_sane_values
@@ -20,7 +20,7 @@ from offrl.policy import Policy
 from offrl.runs import Record
 
 CONFIDENCE = 0.9
-NORMAL_MARGIN = float(stats.norm.ppf((1 + CONFIDENCE) / 2))
+NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
 FEWEST_EPISODES, MOST_STEPS, LONGEST_EPISODE = 3, 200_000, 10_000
 FEWEST_PLAYS, MOST_STARTS = 12, 64
 MOST_UNFAMILIAR_STATES, MOST_UNUSUAL_ACTIONS = 0.1, 0.25
@@ -115,7 +115,7 @@ def estimate(policy: Policy, data: Dataset) -> Estimate:
         f"The policy leaves the data: at {unusual:.0%} of the logged steps, its action is unlike "
         "any that the controller takes there.": unusual > MOST_UNUSUAL_ACTIONS,
     }
-    logged_error = float(stats.sem(returns)) if len(returns) > 1 else math.inf
+    logged_error = float(scipy.stats.sem(returns)) if len(returns) > 1 else math.inf
     combined, verdict, reasons = judged(
         models, fitted, behaviour, logged_error, [text for text, holds in doubts.items() if holds]
     )
@@ -178,7 +178,7 @@ def _allowing_for_luck(own: np.ndarray, logged: np.ndarray, mean: float) -> tupl
         return float(own[0]), abs(float(own[0]))
     slope = np.polyfit(logged - mean, own, 1)[0].clip(0, 1) if count > 5 and np.ptp(logged) else 0
     adjusted = own - slope * (logged - mean)
-    widening = stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) / NORMAL_MARGIN
+    widening = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) / NORMAL_MARGIN
     return float(adjusted.mean()), float(widening * adjusted.std(ddof=1) / math.sqrt(count))
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-from scipy.stats import spearmanr
+import scipy
 
 from offrl.study.results import Comparison
 
@@ -27,7 +27,7 @@ class ValueTable:
         ]
         if len(pairs) < FEWEST_RANKED or not np.ptp(pairs, axis=0).all():
             return None
-        return float(spearmanr(pairs).statistic)
+        return float(scipy.stats.spearmanr(pairs).statistic)
 
 
 def value_tables(comparison: Comparison) -> list[ValueTable]:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.signal import lfilter
+import scipy
 
 from offrl.algorithms.value import ValueLearner
 from offrl.data.buffer import Buffer, Transitions
@@ -21,7 +21,7 @@ ROLLOUT_STRIDE = 10
 def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> np.ndarray:
     """Q looks past a time limit, so there the episode's mean reward is taken to go on for ever."""
     beyond = 0.0 if terminated else rewards.mean() / (1 - discount)
-    return lfilter([1], [1, -discount], np.append(beyond, rewards[::-1]))[:0:-1]
+    return scipy.signal.lfilter([1], [1, -discount], np.append(beyond, rewards[::-1]))[:0:-1]
 
 
 @partial(jax.jit, static_argnums=0)
