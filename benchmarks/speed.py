@@ -126,8 +126,9 @@ def main() -> None:
     for name, share in TARGETS.items():
         own, other = statistics.median(ours[name]), statistics.median(theirs[name])
         flops = sides[name][1]
+        theirs_text = "|" if math.isnan(other) else f"{other * 1e3:.1f} | {other / own:.2f}×"
         print(
-            f"| {name} | {own * 1e3:.2f} | {other * 1e3:.1f} | {other / own:.2f}× "
+            f"| {name} | {own * 1e3:.2f} | {theirs_text} "
             f"| {flops / 1e9:.2f} | {flops / own / peak:.0%} ({share:.0%}) |"
         )
     print(f"\noffrl --help: {statistics.median(help_seconds() for _ in range(7)):.2f} s")
