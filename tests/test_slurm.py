@@ -62,7 +62,7 @@ def test_jobs_are_submitted_once_and_resume_after_requeuing_and_cancelling(
     assert "seed 1 failed" in messages
     assert 0 < read_arrays(runs[1].checkpoint_file)[1]["step"] < 40_000
 
-    assert "Submitted 1 job" in run_command(*arguments).stderr
+    assert "Submitted an array of 1," in run_command(*arguments).stderr
     assert statuses(out) == ["done", "done"]
     logs = "".join(file.read_text() for file in out.glob("slurm/logs/*.out"))
     assert logs.count("Resuming") == 2

@@ -64,8 +64,8 @@ class LocalPlan:
         seconds = {job: need.training_seconds + need.other_seconds for job, need in needs.items()}
         device, cores = with_advice(expected.device), min(workers, cores)
         if groups:
-            text = "Training %d groups on %d × %s, and scoring on %d CPU workers."
-            logger.info(text, len(groups), devices, device, workers)
+            text = "Training in groups of up to %d on %d × %s. CPU workers for scoring: %d."
+            logger.info(text, max(map(len, groups)), devices, device, workers)
         else:
             total = duration(max(sum(seconds.values()) / cores, *seconds.values()))
             logger.info("Expect about %s on %s, %d at a time.", total, device, workers)

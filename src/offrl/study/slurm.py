@@ -122,7 +122,9 @@ def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int |
             raise OffrlError(
                 f"Slurm refused the jobs: {str(error).strip()} See the study file's [slurm] table."
             ) from error
-        logger.info("Submitted %d jobs, which `scancel --name %s` cancels.", len(array), name)
+        logger.info(
+            "Submitted an array of %d, which `scancel --name %s` cancels.", len(array), name
+        )
 
 
 def await_runs(
