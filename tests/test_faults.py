@@ -72,7 +72,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_next_call_goes_on(
             raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("offrl.training.fitting.checkpoint_interval", lambda seconds: 0)
+        patch.setattr("offrl.training.fitting.checkpoint_interval", lambda seconds, runs: 0)
         patch.setattr(os, "fsync", sync)
         with pytest.raises(offrl.OffrlError, match=r"no room to write .*checkpoint.*carries on"):
             train("full")

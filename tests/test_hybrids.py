@@ -26,7 +26,7 @@ def test_the_published_aid_is_the_slope_of_q_over_its_mean():
 
     chosen, real = jnp.zeros((1, 1, 2)), jnp.ones((1, 1), bool)
     windows = Windows(chosen, chosen + 0.5, None, None, real)
-    move = configure("qcs", "paper").uphill(critic, windows, chosen, None)
+    move, _ = configure("qcs", "paper").uphill(critic, windows, chosen, None)
 
     def published(actions):
         return jnp.square(actions - 0.5).mean() - 100 * critic(None, actions[0]).min() / 4
@@ -42,18 +42,22 @@ def test_a_noisy_critic_is_followed_less():
     chosen = jnp.zeros((1, 1, 1))
     windows = Windows(chosen, chosen + 0.75, None, None, jnp.ones((1, 1), bool))
     qcs = configure("qcs", settings={"caution": 1.0})
-    moves = [qcs.uphill(critic, windows, chosen, jnp.array([noise])).item() for noise in (0, 4.0)]
-    assert moves == pytest.approx([0.75, 0.75 * 3 / 5])
+    for noise, trust in ((0.0, 1), (4.0, 9 / 25)):  # beside an effect of 4 × 0.75
+        found = qcs.uphill(critic, windows, chosen, jnp.array([noise]))
+        assert [each.item() for each in found] == pytest.approx([0.75 * trust, trust])
 
 
-@pytest.mark.parametrize(("factor", "offset"), [(1, 0), (1e-3, -0.05)])
-def test_our_aid_moves_by_a_share_of_the_error_whatever_the_rewards_unit(factor, offset):
-    """With every window promoted, the action solves a = aid · mean shortfall · √(variance + a²)."""
+@pytest.mark.parametrize(
+    ("factor", "offset", "aid", "expectile", "action"),
+    [(1e-3, -0.05, 0.9, 0.5, 0.45 / math.sqrt(3 * (1 - 0.45**2))), (-1, 0, 0.0, 0.9, -0.5)],
+)
+def test_promoted_actions_follow_the_critic_in_any_unit(factor, offset, aid, expectile, action):
+    """With the aid alone, a = aid · mean shortfall · √(variance + a²); without, the expectile."""
     actions = np.linspace(-1, 1, 400)
     data = one_step_episodes(actions, factor * actions + offset)
-    settings = TINY["qcs"] | {"promoted_share": 0.999, "aid": 0.9, "batch_size": 128, "held_out": 0}
-    policy = offrl.train("qcs", data, steps=2000, settings=settings)
-    assert policy.start().act([1.0]) == pytest.approx(0.45 / math.sqrt(3 * (1 - 0.45**2)), abs=0.03)
+    settings = {"promoted_share": 0.999, "aid": aid, "expectile": expectile, "batch_size": 128}
+    policy = offrl.train("qcs", data, steps=2000, settings=TINY["qcs"] | settings | {"held_out": 0})
+    assert policy.start().act([1.0]) == pytest.approx(action, abs=0.03)
 
 
 def test_reinformer_aims_for_the_expectile_and_ignores_rewards():

@@ -74,7 +74,7 @@ def test_every_method_beats_the_logs_and_survives_stopping_and_saving(name, tmp_
             shutil.copytree(path.parent, tmp_path / "broken")
 
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "checkpoint_interval", lambda seconds: next(waits, 0))
+        patch.setattr(fitting, "checkpoint_interval", lambda seconds, runs: next(waits, 0))
         patch.setattr(fitting, "write_arrays", write_and_copy)
         outcome = offrl.evaluate(train(data, tmp_path / "unbroken", name, **options), "Tank-v0")
     assert data.returns.mean() < -1000

@@ -4,11 +4,12 @@ IQL's critics are trained first, and then frozen. The ConvFormer's action â the
     (â − a)² − 100 · aid · shortfall · Q(s, â) / |mean Q|
 where an episode's shortfall runs from 0 at the data's best return to 1 at its worst. That is
 cloning with the logged action a moved up Q's slope. `fast` makes two changes, which are ours:
-- a moves by up to aid · shortfall times the cloning error σ, so no unit or offset of the rewards
-  matters. With g the slope and δ the TD error, that is scaled by |g|σ / √(|g|²σ² + caution · δ²):
-  a critic is followed only where actions explain more of its values than noise does.
-- A few windows are shown as if their episode had earned the best return. The policy is always
-  asked for that, also in states that no good episode visited, and so learns to follow Q there.
+- a moves by aid · shortfall · trust times the cloning error σ, so no unit or offset of the rewards
+  matters. With g the slope and δ the TD error, trust = E|g|²σ² / (E|g|²σ² + caution · Eδ²): a
+  critic is followed only as far as actions explain more of its values than noise does.
+- A few windows are promoted: shown as if their episode had earned the best return. The policy is
+  always asked for that, also in states that no good episode visited. Their steps weigh
+  2 · trust · |τ − 1[g·(a − â) < 0]|, so that there â is the logged actions' expectile along g.
 """
 
 from collections.abc import Callable, Mapping
@@ -79,7 +80,7 @@ class QCS(WithConvolution):
         "window": 6,
         "optimiser_kind": "adamw",
         "weight_decay": 0.1,
-        "aid": 0.8,
+        "aid": 0.5,
         "aid_unit": "error",
         "promoted_share": 0.1,
         "critic_share": 0.68,
@@ -109,7 +110,7 @@ class QCS(WithConvolution):
     aid_unit: Literal["value", "error"] = "value"
     """What aid is measured in: the mean of Q, or the cloning error, where it should be below 1."""
     caution: NonNegative = 0.5
-    """With aid_unit=error: how much the critics' TD error holds the aid back."""
+    """With aid_unit=error: how much the critics' TD error lowers the trust in them."""
     least_shortfall: BelowOne = 0.0
     """Even the best episodes count as falling this far short."""
     promoted_share: BelowOne = 0.0
@@ -172,8 +173,8 @@ class QCS(WithConvolution):
 
     def uphill(
         self, critic: TwinCritic, windows: Windows, chosen: Actions, td_errors: Array
-    ) -> Actions:
-        """How far to move each logged action, for an aid and a shortfall of 1."""
+    ) -> tuple[Actions, Array]:
+        """How far to move each logged action, for an aid and a shortfall of 1; and the trust."""
 
         def total_q(actions: Actions) -> tuple[Array, Array]:
             q = critic(*map(jax.lax.collapse, (windows.observations, actions), (0, 0), (2, 2)))
@@ -181,11 +182,12 @@ class QCS(WithConvolution):
 
         slope, mean_q = jax.grad(total_q, has_aux=True)(chosen)
         if self.aid_unit == "value":
-            return 100 * chosen.shape[-1] / 2 * slope / (jnp.abs(mean_q) + 1e-6)
+            return 100 * chosen.shape[-1] / 2 * slope / (jnp.abs(mean_q) + 1e-6), jnp.float32(1)
         error = jnp.square(chosen - windows.actions).mean(-1).mean(where=windows.real)
         effect = jnp.square(slope).sum(-1, keepdims=True) * error
-        noise = self.caution * jnp.square(td_errors).mean() + 1e-20
-        return slope * error * jnp.sqrt(chosen.shape[-1] / (effect + noise))
+        signal = effect[..., 0].mean(where=windows.real)
+        trust = signal / (signal + self.caution * jnp.square(td_errors).mean() + 1e-20)
+        return trust * slope * error * jnp.sqrt(chosen.shape[-1] / (effect + 1e-20)), trust
 
     def fit_model(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[Any, Array]:
         (low, high), windows = state.return_range, batch.windows
@@ -204,9 +206,13 @@ class QCS(WithConvolution):
 
         def loss(model: SequenceModel) -> tuple[Array, Array]:
             chosen = model(windows._replace(returns_to_go=asked), key=key)
-            move = self.uphill(critic.net, windows, jax.lax.stop_gradient(chosen), td_errors)
+            held = jax.lax.stop_gradient(chosen)
+            move, trust = self.uphill(critic.net, windows, held, td_errors)
             aimed = windows.actions + self.aid * shortfall[..., None] * move
-            error = jnp.square(chosen - aimed).mean(-1).mean(where=windows.real)
+            is_better = (move * (windows.actions - held)).sum(-1) > 0
+            leaning = jnp.where(is_better, self.expectile, 1 - self.expectile)
+            weights = jnp.where(is_promoted, 2 * trust * leaning, 1)
+            error = (weights * jnp.square(chosen - aimed).mean(-1)).mean(where=windows.real)
             return error + sum(return_losses(model, windows, key).values()), error
 
         model, _, error = state.model.descend(loss, self.optimiser)

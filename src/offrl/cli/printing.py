@@ -175,6 +175,7 @@ def print_comparison(comparison: "Comparison") -> None:
 
 def print_catalogue() -> None:
     from offrl.algorithms import algorithm_names, algorithm_type
+    from offrl.algorithms.base import Versatile
     from offrl.algorithms.sac import SAC
     from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
@@ -195,6 +196,7 @@ def print_catalogue() -> None:
         changes = (
             f"  {case}: " + " ".join(f"{key}={_setting(value)}" for key, value in values.items())
             for case, values in settings.tailoring()
+            if set(case.split()) & Versatile.takes <= getattr(settings, "takes", Versatile.takes)
         )
         _show(title, table, *changes, "")
     agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
@@ -215,4 +217,6 @@ def print_catalogue() -> None:
 
 def _setting(value: Any) -> str:
     """As `--set` takes it."""
+    if isinstance(value, float):
+        return f"{value:g}"
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()

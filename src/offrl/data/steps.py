@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import equinox as eqx
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Array
 
@@ -33,10 +33,14 @@ class Rescaling(eqx.Module):
         near = centre.astype(np.float32)
         return cls(columns, near, (centre - near).astype("f"), unit.astype("f"), limit)
 
+    @classmethod
+    def of_observations(cls, scaling: Scaling) -> "Rescaling":
+        return cls.of(scaling.columns, scaling.mean, scaling.deviation, LARGEST_INPUT)
+
     def __call__(self, raw: Array) -> Array:
         kept = raw if len(self.columns) == raw.shape[-1] else raw[..., self.columns]
         parts = self.centre, self.rounding, self.unit
-        centre, rounding, unit = (jnp.broadcast_to(x, kept.shape) for x in parts)
+        centre, rounding, unit = (x.reshape((1,) * (kept.ndim - 1) + x.shape) for x in parts)
         return ((kept - centre - rounding) / unit).clip(-self.limit, self.limit)
 
 
@@ -64,10 +68,10 @@ class Steps(NamedTuple):
         if data.states.nbytes <= LARGEST_COPY:
             unit = 2 ** max(0, len(data.states).bit_length() - 4)
             rows = -(-len(data.states) // unit) * unit
-            return cls(*(padded(each, rows) for each in cls.scaled(data, scaling)[:6]))  # type: ignore[arg-type]
+            return jax.tree.map(lambda array: padded(array, rows), cls.scaled(data, scaling))
         seen = taken = None
         if data.states.dtype == np.float32:  # a copy of doubles is only half their size
-            seen = Rescaling.of(scaling.columns, scaling.mean, scaling.deviation, LARGEST_INPUT)
+            seen = Rescaling.of_observations(scaling)
         if data.actions.dtype == np.float32:
             low, high = (x.astype(np.float64) for x in (scaling.action_low, scaling.action_high))
             reach = np.where(high > low, (high - low) / 2, np.inf)

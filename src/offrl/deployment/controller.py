@@ -12,7 +12,7 @@ from jaxtyping import Array
 
 from offrl.data.buffer import Windows
 from offrl.data.familiarity import Familiarity
-from offrl.data.scaling import LARGEST_INPUT
+from offrl.data.steps import Rescaling
 from offrl.policy import Episodes, Policy
 
 BROKEN = 1e9
@@ -97,10 +97,7 @@ class Controller:
         flat, usual = observation.reshape(count, len(self.usual)), self.usual.astype(np.float32)
         is_sound = jnp.abs(flat) < jnp.inf
         flat = jnp.where(is_sound, flat, usual[None])
-        mean, deviation = (x.astype(np.float32)[None] for x in (scaling.mean, scaling.deviation))
-        rounding = (scaling.mean - mean).astype(np.float32)
-        seen = (flat[:, scaling.columns] - mean - rounding) / deviation
-        seen = seen.clip(-LARGEST_INPUT, LARGEST_INPUT)
+        seen = Rescaling.of_observations(scaling)(flat)
         # A column that never changed is unfamiliar once it has moved by about 1%.
         was_constant = ~np.isin(np.arange(len(usual)), scaling.columns)
         moved = jnp.abs(flat - usual[None]) * (100 / (np.abs(usual) + 0.1) * was_constant)[None]

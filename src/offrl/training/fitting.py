@@ -40,9 +40,9 @@ LONGEST_UNSAVED_SECONDS = 60.0
 logger = logging.getLogger("offrl")
 
 
-def checkpoint_interval(trained_seconds: float) -> float:
-    """Seconds of work that a crash may cost: 2 at first, and up to a minute on a long run."""
-    return min(max(2.0, trained_seconds / 100), LONGEST_UNSAVED_SECONDS)
+def checkpoint_interval(trained_seconds: float, runs: int = 1) -> float:
+    """Seconds of work that a crash may cost: 2 at first, more for a long run or many at once."""
+    return min(runs * max(2.0, trained_seconds / 100), LONGEST_UNSAVED_SECONDS)
 
 
 @contextmanager
@@ -115,10 +115,7 @@ class Course:
             elif self.leaves_milestones:
                 file = self.folder.milestone_file(self.done)
                 write_arrays(file, named_arrays(state(), "state"), {})
-        # A group has many files to write, so it waits longer.
-        interval = checkpoint_interval(self.seconds)
-        interval = max(interval, min(sharers * interval, LONGEST_UNSAVED_SECONDS))
-        if self.is_finished or self.unsaved_seconds >= interval:
+        if self.is_finished or self.unsaved_seconds >= checkpoint_interval(self.seconds, sharers):
             self._save(state())
 
     def _save(self, state: Any) -> None:
