@@ -51,7 +51,9 @@ def test_the_page_has_every_section(run):
 def test_other_methods_get_the_sections_that_apply(name, figures, tank_file, tmp_path):
     offrl.train(name, tank_file, out=tmp_path, steps=1, settings=TINY[name])
     if figures:
-        assert offrl.analyze(tmp_path, "Tank-v0").read_text().count("<img") == figures
+        page = offrl.analyze(tmp_path, "Tank-v0").read_text()
+        assert page.count("<img") == figures
+        assert ("actions from the return rows" in page) == (name == "reinformer")
     else:
         with pytest.raises(offrl.OffrlError, match="nothing to analyze"):
             offrl.analyze(tmp_path)

@@ -56,6 +56,15 @@ def test_list_shows_both_presets_of_every_setting(cli):
     assert ["context", "3", "20"] in [line.split()[:3] for line in output.splitlines()]
 
 
+def test_list_shows_one_method_and_only_the_tailoring_that_it_can_meet(cli):
+    output = cli("list", "qcs")[1]
+    assert "promoted_share" in output
+    assert "maze:" in output
+    assert "frames:" not in output
+    assert "filtered-bc" not in output
+    assert "Did you mean 'iql'" in cli("list", "iqll")[0]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -4,6 +4,7 @@ import ast
 import re
 from pathlib import Path
 
+import pytest
 from toys import tank_arrays
 
 import offrl
@@ -22,6 +23,9 @@ def test_the_worked_example_is_short_and_learns(monkeypatch, tmp_path):
     offrl.train("above-average", data, out=tmp_path)
     assert data.returns.mean() < -1000
     assert offrl.evaluate(offrl.load_policy(tmp_path), "Tank-v0").return_mean > -500
+    del algorithms._REGISTRY["above-average"]
+    with pytest.raises(offrl.OffrlError, match="register_algorithm before you open"):
+        offrl.load_policy(tmp_path)
 
 
 def test_the_results_page_is_what_the_committed_results_give(monkeypatch):

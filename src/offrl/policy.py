@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import TypeAdapter, ValidationError
 
-from offrl.algorithms import configure, custom
+from offrl.algorithms import algorithm_names, configure, custom
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.algorithms.following import Follower
 from offrl.data.buffer import Windows
@@ -147,6 +147,11 @@ def load_policy(
         for name in functions or ():
             if not str(about.settings.get(name)).startswith(custom.PREFIX):
                 raise OffrlError(f"its {name!r} is not a function of your own.")
+        if about.algorithm not in algorithm_names():
+            raise OffrlError(
+                f"its algorithm, {about.algorithm!r}, is not known here. Install the package that "
+                "declares it, or call offrl.register_algorithm before you open the policy."
+            )
         algorithm = configure(about.algorithm, "paper", about.settings | dict(functions or {}))
         state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), about.spec))
         actor = restore(state.actor, arrays, "actor")

@@ -392,8 +392,14 @@ def match(
 
 
 @app.command(name="list", sort_key=12)
-def list_all() -> None:
-    """List the algorithms with their settings, and the rewards, datasets and studies."""
-    from offrl.cli.printing import print_catalogue
+def list_all(algorithm: str | None = None, /) -> None:
+    """List the algorithms with their settings, and the rewards, datasets and studies.
 
-    print_catalogue()
+    Parameters
+    ----------
+    algorithm
+        Show only this one's settings.
+    """
+    from offrl.cli.printing import print_catalogue, print_method
+
+    print_method(algorithm) if algorithm else print_catalogue()

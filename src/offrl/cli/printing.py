@@ -118,7 +118,7 @@ def print_estimate(result: Record) -> None:
 
 
 def print_export(about: Record, file: Path) -> None:
-    size = about["state_size"]
+    size, target = about["state_size"], about["target_return"]
     limits = zip(about["action_low"], about["action_high"], strict=True)
     facts = {
         "inputs": "observation" + (f", reward, state ({size} zeros at first)" if size else ""),
@@ -126,7 +126,7 @@ def print_export(about: Record, file: Path) -> None:
         "observation columns": ", ".join(about["observation_names"]) or None,
         "action columns": ", ".join(about["action_names"]) or None,
         "action limits": ", ".join(f"{low:.6g} to {high:.6g}" for low, high in limits),
-        "target return": about["target_return"],
+        "target return": None if target is None else f"{target:.6g}",
         "largest difference": f"{about['largest_difference']:.1g} of an action's range",
     }
     _show(_facts(facts), f"Wrote {file}")
@@ -173,32 +173,40 @@ def print_comparison(comparison: "Comparison") -> None:
     _show("", f"Report: {comparison.folder / 'report.html'}")
 
 
+def print_method(name: str) -> None:
+    from offrl.algorithms import algorithm_type
+
+    _print_settings(f"{name}: {algorithm_type(name).__doc__}", algorithm_type(name))
+
+
+def _print_settings(title: str, settings: Any) -> None:
+    from offrl.algorithms import NEEDS
+
+    fast, paper = (settings.configured(title, preset, {}) for preset in ("fast", "paper"))
+    table = Table("setting", "fast", "paper", "meaning", box=box.SIMPLE_HEAD)
+    table.columns[0].no_wrap = True
+    for key, field in settings.model_fields.items():
+        table.add_row(key, *(_setting(getattr(x, key)) for x in (fast, paper)), field.description)
+    refused = NEEDS.keys() - getattr(settings, "takes", ())
+    changes = (
+        f"  {case}: " + " ".join(f"{key}={_setting(value)}" for key, value in values.items())
+        for case, values in settings.tailoring()
+        if refused.isdisjoint(case.split())
+    )
+    _show(title, table, *changes, "")
+
+
 def print_catalogue() -> None:
-    from offrl.algorithms import algorithm_names, algorithm_type
-    from offrl.algorithms.base import Versatile
+    from offrl.algorithms import algorithm_names
     from offrl.algorithms.sac import SAC
     from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
     from offrl.finetuning import Finetuning
     from offrl.study.grid import builtin_studies
 
-    methods: dict[str, Any] = {
-        f"{name}: {algorithm_type(name).__doc__}": algorithm_type(name)
-        for name in algorithm_names()
-    }
-    for title, settings in {**methods, "`offrl finetune`": Finetuning}.items():
-        fast, paper = (settings.configured(title, preset, {}) for preset in ("fast", "paper"))
-        table = Table("setting", "fast", "paper", "meaning", box=box.SIMPLE_HEAD)
-        table.columns[0].no_wrap = True
-        for key, field in settings.model_fields.items():
-            values = (_setting(getattr(each, key)) for each in (fast, paper))
-            table.add_row(key, *values, field.description)
-        changes = (
-            f"  {case}: " + " ".join(f"{key}={_setting(value)}" for key, value in values.items())
-            for case, values in settings.tailoring()
-            if set(case.split()) & Versatile.takes <= getattr(settings, "takes", Versatile.takes)
-        )
-        _show(title, table, *changes, "")
+    for name in algorithm_names():
+        print_method(name)
+    _print_settings("`offrl finetune`", Finetuning)
     agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
     for key, field in SAC.model_fields.items():
         agent.add_row(key, _setting(field.default), field.description)
@@ -213,6 +221,7 @@ def print_catalogue() -> None:
         for name, path in builtin_studies().items()
     }
     _show("", "Datasets", _facts(datasets), "", "Studies", _facts(studies))
+    _show("", "Algorithms (`offrl list NAME` shows one)", ", ".join(algorithm_names()))
 
 
 def _setting(value: Any) -> str:
