@@ -72,7 +72,7 @@ def attention_by_lag(analysis: Analysis) -> Figure:
         for kind, mass in zip(kinds, newest_state.T, strict=True):
             axes.bar(range(len(mass)), mass, bottom=below, color=KIND_COLOURS[kind], label=kind)
             below = below + mass
-        axes.set(title=f"block {block + 1}: where the newest state looks", xlabel="steps back")
+        axes.set(title=f"block {block + 1}: what the newest action draws on", xlabel="steps back")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside right upper")
