@@ -29,7 +29,7 @@ from offrl.algorithms.base import (
 )
 from offrl.algorithms.following import Follower
 from offrl.algorithms.learner import Learner, WithAdam
-from offrl.algorithms.value import critic_error
+from offrl.algorithms.value import critic_error, reward_deviation
 from offrl.data.buffer import Buffer, Transitions, Windows, has_target, spread_rows
 from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
@@ -129,7 +129,7 @@ class FOCAL(Follower, WithAdam):
         return has_target(data, rewards)
 
     def reward_unit(self, data: Dataset, rewards: np.ndarray, binary: bool) -> float:
-        return float(rewards.std() or 1) if self.standard_rewards and not binary else 1.0
+        return reward_deviation(rewards) if self.standard_rewards and not binary else 1.0
 
     def features(self, example: Example) -> np.ndarray:
         rest = (flatten(example.part(name)) for name in ("actions", "rewards"))

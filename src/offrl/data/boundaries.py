@@ -25,6 +25,11 @@ def offsets_of(ends: np.ndarray) -> np.ndarray:
     return np.concatenate([[0], np.flatnonzero(ends[:-1]) + 1, [len(ends)]])
 
 
+def true_endings(terminals: np.ndarray, timeouts: np.ndarray) -> np.ndarray:
+    """A column that is set at every time limit means "done", for either reason."""
+    return terminals & ~timeouts if terminals[timeouts].all() else terminals
+
+
 def find(
     observations: np.ndarray,
     next_observations: np.ndarray | None,
@@ -37,8 +42,7 @@ def find(
     seen = flatten(observations)
     declares_timeouts = timeouts is not None
     timeouts = np.zeros_like(terminals) if timeouts is None else timeouts
-    if timeouts.any() and terminals[timeouts].all():
-        terminals = terminals & ~timeouts  # the column means "done", for either reason
+    terminals = true_endings(terminals, timeouts)
     ends = terminals | timeouts | known_ends
 
     goes_on = _moves_smoothly(seen, ends)

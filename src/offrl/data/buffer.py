@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Rescaling, Steps, padded
 
@@ -233,4 +233,4 @@ def has_target(data: Dataset, rewards: np.ndarray) -> np.ndarray:
     standing in for the next, since leaving it out would erase the reward.
     """
     sole_reward = (rewards != 0) & data.per_row(data.per_episode(rewards != 0) == 1)
-    return (data.next_rows != UNKNOWN) | data.terminals | sole_reward
+    return ~data.leads_nowhere | sole_reward

@@ -205,6 +205,11 @@ class Dataset:
         return np.arange(self.steps) - self.per_row(self.offsets[:-1])
 
     @property
+    def leads_nowhere(self) -> np.ndarray:
+        """Per row: it is no true ending, yet the log does not say what followed."""
+        return (self.next_rows == UNKNOWN) & ~self.terminals
+
+    @property
     def terminated(self) -> np.ndarray:
         """Per episode: it reached a true ending."""
         return self.terminals[self.last_rows]

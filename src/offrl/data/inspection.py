@@ -8,7 +8,7 @@ import numpy as np
 from offrl.data import faults
 from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten, list_rows, thinned
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.scaling import EXTREME, plausible_range, range_without_glitches
 from offrl.errors import OffrlError
 
@@ -32,7 +32,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "truncated": int(data.truncated.sum()),
         "unfinished": int(data.unfinished.sum()),
         "cut_short": int(data.cut_short.sum()),
-        "steps_without_next_observation": int(_without_next(data).sum()),
+        "steps_without_next_observation": int(data.leads_nowhere.sum()),
         "return_mean": float(returns.mean()),
         "rewarded_share": float((returns > 0).mean()),
         "return_std": float(returns.std()),
@@ -73,7 +73,7 @@ def _findings(data: Dataset) -> Iterator[str]:
             + use
         )
     # A table's episodes nearly always end so, and nothing is amiss.
-    if (lost := np.flatnonzero(_without_next(data))).size and data.table_rows is None:
+    if (lost := np.flatnonzero(data.leads_nowhere)).size and data.table_rows is None:
         yield (
             f"No next observation for {list_rows(lost)}. They count towards returns and are "
             "cloned, but value learners cannot back them up."
@@ -89,10 +89,6 @@ def _findings(data: Dataset) -> Iterator[str]:
         yield "All actions are whole numbers. Not being declared discrete, they are continuous."
     if data.rewards.min() == data.rewards.max() and not data.terminals.any():
         yield f"Every reward is {data.rewards[0]:g}, so no behaviour is better than another."
-
-
-def _without_next(data: Dataset) -> np.ndarray:
-    return (data.next_rows == UNKNOWN) & ~data.terminals
 
 
 def _possible_range(name: str, values: np.ndarray) -> Range:

@@ -14,7 +14,7 @@ from offrl.algorithms.base import Metrics, Sizes, Spec, Trainable
 from offrl.algorithms.learner import Learner, adam
 from offrl.data.buffer import Buffer, Transitions
 from offrl.data.columns import flatten, thinned
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import Scaling
 from offrl.nets.layers import MLP
@@ -97,7 +97,7 @@ class Ensemble:
 
     @classmethod
     def fit(cls, data: Dataset, scaling: Scaling, steps: int) -> "Ensemble":
-        usable = (data.next_rows != UNKNOWN) | data.terminals
+        usable = ~data.leads_nowhere
         rewards = (data.rewards - data.rewards.mean()) / (data.rewards.std() or 1)
         buffer = Buffer.build(data, scaling, rewards, usable)
         states, rows = np.asarray(buffer.states), thinned(np.flatnonzero(usable))

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import scipy
 
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values
 from offrl.data.scaling import Scaling
 from offrl.errors import OffrlError
@@ -191,7 +191,7 @@ def require_estimable(data: Dataset) -> None:
             f"{data.origin.name} has an episode of {data.lengths.max():,} steps; the limit is "
             f"{LONGEST_EPISODE:,}. Import it with --episode-steps."
         )
-    if ((data.next_rows == UNKNOWN) & ~data.terminals).mean() > 0.9:
+    if data.leads_nowhere.mean() > 0.9:
         raise OffrlError(f"{data.origin.name} hardly ever shows where a step led.")
 
 

@@ -16,7 +16,7 @@ from scipy.linalg import eig
 from offrl.algorithms.base import Metrics, Sizes, Spec, Trainable
 from offrl.algorithms.learner import Learner, adam
 from offrl.data.buffer import Buffer, Transitions
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.nets.layers import MLP
 from offrl.training.loop import trained
@@ -92,7 +92,7 @@ def fitted_values(
 
     `own_actions` are the policy's at the data's `states`. None means that it did not converge.
     """
-    usable, own = (data.next_rows != UNKNOWN) | data.terminals, scaling.encode_actions(own_actions)
+    usable, own = ~data.leads_nowhere, scaling.encode_actions(own_actions)
     unit = float(np.sqrt(np.square(data.rewards).mean())) or 1.0
     buffer = Buffer.build(data, scaling, data.rewards / unit, usable, conditions=own)
     net = trained(FeatureFit(steps=steps), Spec.of(scaling, buffer.horizon), buffer, 0).critic.net

@@ -43,8 +43,7 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
     none = np.zeros(len(columns.rows), bool)
     terminals, timeouts = (columns.flags.get(k, none)[order] for k in ("terminal", "timeout"))
     terminals = _without_runs(terminals, plan.ends | timeouts, rows, notes)
-    if timeouts.any() and terminals[timeouts].all():
-        terminals = terminals & ~timeouts  # the column means "done", for either reason
+    terminals = boundaries.true_endings(terminals, timeouts)
     ends = plan.ends | terminals | timeouts
 
     is_late = options.reward_timing == "next"
