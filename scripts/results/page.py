@@ -51,8 +51,11 @@ def study_table(name: str) -> str:
         ["seeds", "", *map(counts, cells)],
         ["updates", "", *(f"{updates[method]:,}" for method in cells)],
     ]
-    done, planned = sum(map(len, found.values())), len(places) * len(study.algorithms) * study.seeds
-    status = f"**{done} of the study's {planned} runs are done.**\n\n" if done < planned else ""
+    planned = len(places) * len(cells) * study.seeds
+    done, absent = sum(map(len, found.values())), [x for x in study.algorithms if x not in cells]
+    status = f"**{done} of these {planned} runs are done.**\n\n" if done < planned else ""
+    if absent:
+        status += f"Not run: the study's {', '.join(f'`{x}`' for x in absent)}.\n\n"
     return status + markdown(["Dataset", "Reward", *(f"`{x}`" for x in cells)], rows, 2)
 
 
