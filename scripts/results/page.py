@@ -33,7 +33,7 @@ def study_table(name: str) -> str:
         seeds = [cells[method].get(place) for place in among]
         if not all(seeds):
             return ""
-        text = f"{np.mean([np.mean(each) for each in seeds]):.0f}"
+        text = f"{np.mean([np.mean(each) for each in seeds]):z.0f}"
         if len(among) == 1 and len(seeds[0]) > 1:
             text += f" ± {np.std(seeds[0], ddof=1):.0f}"
         theirs = [published.get((method, *place)) for place in among]
