@@ -9,7 +9,7 @@ cloning with the logged action a moved up Q's slope. `fast` makes two changes, w
   critic is followed only as far as actions explain more of its values than noise does.
 - A few windows are promoted: shown as if their episode had earned the best return. The policy is
   always asked for that, also in states that no good episode visited. Their steps weigh
-  2 · trust · |τ − 1[g·(a − â) < 0]|, so that there â is the logged actions' expectile along g.
+  2 · trust · |τ − 1[g·(a − â) < 0]|, which draws â to the logged actions' expectile τ along g.
 """
 
 from collections.abc import Callable, Mapping
@@ -106,7 +106,7 @@ class QCS(WithConvolution):
     optimiser_kind: Literal["adamw", "lamb"] = "lamb"
     """adamw or lamb."""
     aid: NonNegative = 1.0
-    """How far actions follow the critic in the worst episode; 0 is a plain ConvFormer."""
+    """How far actions follow the critic in the worst episode."""
     aid_unit: Literal["value", "error"] = "value"
     """What aid is measured in: the mean of Q, or the cloning error, where it should be below 1."""
     caution: NonNegative = 0.5
@@ -124,7 +124,7 @@ class QCS(WithConvolution):
     critic_rate: Positive = 3e-4
     """The critics' learning rate."""
     expectile: Inside = 0.7
-    """0.5 values the logged behaviour; towards 1, its best actions."""
+    """0.5 values the logged behaviour; towards 1, its best actions. Also of promoted steps."""
     discount: BelowOne = 0.99
     """How much a reward one step later counts."""
     target_rate: Share = 0.005
