@@ -97,7 +97,7 @@ def qcs_goals() -> Iterator[list[str]]:
     yield [
         "In or above the interval of the best of DT, CQL and IQL in every Ant cell",
         "not yet run" if len(within) < 8 else "**held**" if all(within) else "**did not hold**",
-        f"{sum(within)} of {len(within)} cells; few seeds give wide intervals, which eases this",
+        f"{sum(within)} of {len(within)} cells",
     ]
     leads = {f"`{rival}`": lead(ant["qcs"], ant[rival]) for rival in cells}
     yield judged("The highest mean over the Ant cells", "Lead over", leads)
