@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import walk
+from toys import played, walk, without
 
 from offrl import Dataset, OffrlError
 from offrl.data.buffer import Buffer, has_target
@@ -61,6 +61,15 @@ def test_no_transition_or_window_spans_two_episodes():
     assert not windows.observations[~windows.real].any()
 
 
+def test_no_stretch_runs_into_a_row_that_is_held_out():
+    data, eligible = Dataset.from_arrays(**walk([30, 30], "tt")), np.arange(60) % 7 != 3
+    buffer = Buffer.build(data, Scaling.fit(data), np.arange(60.0), eligible)
+    steps, real = jax.device_get(buffer.stretches(200, 8, key=jax.random.key(0)))
+    rows = steps.rewards.astype(int)
+    assert set(rows[real]) == set(np.flatnonzero(eligible))
+    assert eligible[rows[steps.continues == 1] + 1].all()
+
+
 def test_stored_next_observations_win_over_the_next_row():
     arrays = walk([30, 30], "oo", with_next=True)
     arrays["next_observations"] += 0.006
@@ -98,13 +107,29 @@ def test_an_unflagged_reset_is_reported_with_its_row(with_next):
 
 
 @pytest.mark.parametrize("with_next", [False, True])
-def test_a_run_of_terminal_flags_stays_in_one_episode(with_next):
+def test_each_terminal_flag_ends_an_episode_and_a_run_of_them_is_reported(with_next):
     arrays = walk([40, 1, 40], "ttt", with_next=with_next)
     arrays["terminals"][34:40] = True
-    data = Dataset.from_arrays(**arrays)
-    assert data.lengths.tolist() == [40, 1, 40]
-    assert data.terminals.sum() == 8
+    assert Dataset.from_arrays(**arrays).lengths.tolist() == [35, 1, 1, 1, 1, 1, 1, 40]
     assert "consecutive terminal flags" in warnings_of(arrays)
+
+
+@pytest.mark.parametrize(
+    "left_out", [(), ("next_observations",), ("next_observations", "timeouts")]
+)
+def test_one_step_episodes_stay_apart(left_out):
+    arrays = without(played("Blackjack-v1", 2000), *left_out)
+    data = Dataset.from_arrays(**arrays, discrete=True)
+    assert (data.episodes, np.abs(data.returns).max(), data.notes) == (2000, 1, ())
+    assert not data.is_unordered
+
+
+@pytest.mark.parametrize("mask", [[1, 0, 1], [0, 2], [True, False], [False] * 3, [[True] * 3]])
+def test_only_a_boolean_mask_picks_episodes(mask):
+    data = Dataset.from_arrays(**walk([2, 3, 4], "ooo"))
+    assert data.only([True, False, True]).lengths.tolist() == [2, 4]
+    with pytest.raises(OffrlError, match="mask"):
+        data.only(np.array(mask))
 
 
 def test_a_reward_on_a_timed_out_last_step_is_not_dropped():
@@ -208,3 +233,47 @@ def test_impacts_are_not_taken_for_resets():
     assert "reset" not in warnings_of(arrays)
     arrays["observations"][2000:, 1] -= 20
     assert "reset after row 1999:" in warnings_of(arrays)
+
+
+def test_episodes_that_end_in_failure_need_no_flag():
+    arrays = played("CartPole-v1", 60)
+    unflagged = without(arrays, "terminals", "timeouts") | {"episode_ends": arrays["terminals"]}
+    assert Dataset.from_arrays(**unflagged).terminated.all()
+    accidents = np.isin(np.arange(2000), [150, 333, 710, 980, 1500])
+    swings = without(played("Pendulum-v1", 10), "terminals")
+    assert not Dataset.from_arrays(**swings, episode_ends=accidents).terminals.any()
+
+
+def test_rewards_that_tell_nothing_are_reported_whatever_the_flags():
+    arrays = played("CartPole-v1", 60)
+    assert "Every reward" not in warnings_of(arrays)
+    assert "Every reward is 0" in warnings_of(arrays | {"rewards": 0 * arrays["rewards"]})
+
+
+def test_a_switch_among_continuous_actions_is_named():
+    arrays = walk([50], "o")
+    arrays["actions"] = np.column_stack([arrays["actions"], np.arange(50) % 2])
+    assert "whole numbers in action column 1." in warnings_of(arrays)
+
+
+def test_one_fault_in_many_columns_is_one_line():
+    arrays = walk([1000], "o")
+    arrays["observations"] = np.random.default_rng(0).normal(size=(1000, 26)).cumsum(axis=0)
+    arrays["observations"][300:400] = arrays["observations"][300]
+    arrays["observations"][700] = -99999
+    found = summarise(Dataset.from_arrays(**arrays))["warnings"]
+    for kind in ("Stuck", "Error code", "Extreme"):
+        (line,) = [each for each in found if each.startswith(kind)]
+        assert "Likewise columns 1, 2, 3, 4, 5 and 20 more" in line
+
+
+@pytest.mark.parametrize("dead_time", [0, 2])
+def test_following_a_set_point_is_no_reset(dead_time):
+    random = np.random.default_rng(0)
+    aims, levels = np.repeat(random.uniform(20, 80, 30), 100), [50.0]
+    for aim in np.roll(aims, dead_time)[:-1]:
+        levels.append(levels[-1] + 0.9 * (aim - levels[-1]) + random.normal(0, 0.05))
+    arrays = {"observations": np.array(levels), "actions": aims, "rewards": -aims}
+    assert "reset" not in warnings_of(arrays)
+    arrays["observations"][1050:1100] += 30
+    assert "reset after rows 1049, 1099:" in warnings_of(arrays)

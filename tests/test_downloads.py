@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -23,14 +24,17 @@ class Handler(BaseHTTPRequestHandler):
         server, path = self.server, unquote(urlsplit(self.path).path).replace(COMMIT, "main")
         server.requests.append(path)
         body = self.listing(path) if path.startswith("/api/datasets/") else server.files.get(path)
-        self.send_response(404 if body is None else 200)
-        body = body or b""
+        first = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.send_response(404 if body is None else 206 if first else 200)
+        self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
+        body = (body or b"")[first:]
         self.send_header("Content-Length", len(body))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: len(body) // 2] if path in server.cut else body)
+            body = body[: len(body) // 2] if path in server.cut else body
+            server.sent[path] += len(body)
+            self.wfile.write(body)
 
     do_HEAD = do_GET
 
@@ -55,6 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.cut, server.requests = {}, set(), []
+        server.sent = Counter()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
@@ -96,11 +101,11 @@ def test_a_d4rl_name_is_fetched_once_from_either_host(server, content, place):
     assert not server.requests
 
 
-def test_a_cut_download_or_a_login_page_leaves_nothing_and_says_what_to_do(server, content):
+def test_a_cut_download_or_a_login_page_says_what_to_do(server, content):
     server.files = {MIRRORED: b"<html>Please sign in</html>", OFFICIAL: content}
     server.cut.add(OFFICIAL)
     message = inspect("ant-medium-expert-v2")
-    assert cached_files() == []
+    assert [name[-5:] for name in cached_files()] == [".part"]
     assert "built-in ant-medium-expert," in message
     place = Path(os.environ["OFFRL_CACHE"], "d4rl", "ant_medium_expert-v2.hdf5")
     assert str(place) in message
@@ -138,3 +143,22 @@ def test_files_that_d4rl_or_minari_fetched_are_used_in_place(content):
     offrl.record("Tank-v0", lambda seen: 50, os.environ["MINARI_DATASETS_PATH"], size=20)
     assert offrl.load_dataset("tank/policy-v0").steps == 20
     assert cached_files() == []
+
+
+@pytest.mark.parametrize("place", [MIRRORED, OFFICIAL])
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_download_carries_on_unless_the_file_has_changed(server, content, place, is_replaced):
+    server.files[place] = content[::-1] if is_replaced else content
+    server.cut.add(place)
+    assert "which are kept" in inspect("ant-medium-expert-v2")
+    server.files[place], server.cut = content, set()
+    assert inspect("ant-medium-expert-v2")["steps"] == 12
+    assert server.sent[place] == len(content) + is_replaced * (len(content) // 2)
+    assert cached_files() == ["ant_medium_expert-v2.hdf5"]
+
+
+def test_a_finished_download_is_kept_though_it_cannot_be_read(server):
+    prefix = "/datasets/farama-minari/toys/resolve/main/text-v0/data"
+    server.files = {f"{prefix}/metadata.json": b"{}", f"{prefix}/main_data.hdf5": b"steps"}
+    assert "metadata.json is not Minari's" in inspect("toys/text-v0")
+    assert cached_files() == ["main_data.hdf5", "metadata.json"]

@@ -8,6 +8,7 @@ import offrl
 from offrl import policy as policy_module
 from offrl.evaluation.rollout import episode_seeds
 from offrl.evaluation.video import _follow_the_body
+from offrl.experiment import Problem
 
 
 def train(name, data, **options):
@@ -111,3 +112,16 @@ def test_the_camera_follows_the_body_and_leaves_the_physics_alone():
     plain.reset(seed=0), filmed.reset(seed=0)
     for action in np.random.default_rng(0).uniform(-1, 1, (100, 8)):
         np.testing.assert_array_equal(plain.step(action)[0], filmed.step(action)[0])
+
+
+def test_ants_columns_and_costs_are_changed_only_for_the_older_ant():
+    def task(columns, env):
+        seen = np.pad(np.random.default_rng(0).normal(size=(50, 27)), ((0, 0), (0, columns - 27)))
+        arrays = walk([50], "o") | {"observations": seen, "actions": np.zeros((50, 8))}
+        return Problem.of(offrl.Dataset.from_arrays(**arrays), env).task
+
+    assert "contact_cost_weight" in task(111, "Ant-v5").kwargs
+    assert "contact_cost_weight" not in task(27, "Ant-v5").kwargs
+    gym.register("mine/Ant-v0", gym.spec("Ant-v4").entry_point, max_episode_steps=5)
+    with pytest.raises(offrl.OffrlError, match=r"shape \(27,\), the data's \(111,\)"):
+        task(111, "mine/Ant-v0")

@@ -92,3 +92,17 @@ def test_a_full_disk_stops_all_jobs_at_once(tmp_path):
     with pytest.raises(DiskFullError, match="first"):
         list(run_jobs(work, ["first", "second"], 1))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_import_with_no_room_says_so_and_leaves_nothing(tmp_path):
+    (tmp_path / "log.csv").write_text("x,u,r\n" + "".join(f"{n},0,1\n" for n in range(5000)))
+    options = "--observations", "x", "--actions", "u", "--reward", "r", "--out", "out"
+    limited = ["bash", "-c", 'ulimit -f 40; "$@"', "-", *command("import", "log.csv", *options)]
+    finished = subprocess.run(limited, cwd=tmp_path, capture_output=True, text=True)
+    assert (finished.returncode, finished.stderr[:25]) == (1, "Error: There is no room t")
+    assert [path.name for path in tmp_path.iterdir()] == ["log.csv"]
+
+
+def test_a_job_cannot_read_its_workers_orders():
+    (outcome,) = run_jobs(lambda job, report: os.read(0, 1), ["job"], 1)
+    assert outcome.value == b""

@@ -85,3 +85,13 @@ def test_mistakes_are_refused_before_anything_is_written(offline, tank_file, tmp
         with pytest.raises(offrl.OffrlError, match=message):
             offrl.finetune(run, tmp_path / out, **options)
     assert not (tmp_path / "new").exists()
+
+
+def test_held_out_episodes_stay_out_of_the_replay(offline):
+    policy, data = offrl.load_policy(offline), offrl.load_dataset(offline.parent / "poor.hdf5")
+    held = RunFolder(offline).result()["held_out_episodes"]
+    replayed = [
+        rewards.sum() for *_, rewards in finetuning._offline_episodes(policy, data).episodes
+    ]
+    assert len(held) == 30
+    np.testing.assert_allclose(replayed, np.sort(data.returns[policy.has_seen(data)]))

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import gymnasium as gym
 import h5py
@@ -11,7 +12,7 @@ import pytest
 from minari.data_collector import EpisodeBuffer
 from toys import walk, write_hdf5
 
-from offrl import OffrlError, load_dataset
+from offrl import Dataset, OffrlError, load_dataset
 from offrl.data.inspection import summarise
 from offrl.envs.making import join_parts
 from offrl.experiment import Problem
@@ -194,7 +195,7 @@ def test_cut_foreign_and_incomplete_files_are_refused_by_name(tmp_path):
         load_dataset(tmp_path / "logs.hdf5")
 
 
-@pytest.mark.parametrize("kind", ["link", "external", "virtual", "huge"])
+@pytest.mark.parametrize("kind", ["link", "external", "virtual", "huge", "unfilled"])
 def test_hdf5_cannot_reach_other_files_or_exhaust_memory(tmp_path, kind):
     arrays = walk([8], "o")
     other = str(write_hdf5(tmp_path / "other.hdf5", arrays))
@@ -208,9 +209,11 @@ def test_hdf5_cannot_reach_other_files_or_exhaust_memory(tmp_path, kind):
             layout = h5py.VirtualLayout((8,), "f8")
             layout[:] = h5py.VirtualSource(other, "rewards", (8,))
             file.create_virtual_dataset("rewards", layout)
+        elif kind == "unfilled":
+            file.create_dataset("rewards", (10**7,), "i1", chunks=(1000,))
         else:
             file.create_dataset("rewards", (10**12,), "f4", chunks=(1000,))
-    with pytest.raises(OffrlError, match=r"rewards' is (a link|stored in external)|needs about"):
+    with pytest.raises(OffrlError, match=r"is a link|in external|needs about|never have been"):
         load_dataset(tmp_path / "log.hdf5")
 
 
@@ -218,7 +221,9 @@ def test_d3rlpy_version_1_splits_on_episode_terminals(tmp_path):
     arrays = walk([4, 3, 2], "to-")
     arrays["episode_terminals"] = arrays["terminals"] | arrays.pop("timeouts")
     arrays["terminals"][2] = True
-    data = load_dataset(write_hdf5(tmp_path / "v1.h5", arrays | {"discrete_action": False}))
+    data = load_dataset(
+        write_hdf5(tmp_path / "v1.h5", arrays | {"discrete_action": False, "version": "1.0"})
+    )
     assert data.lengths.tolist() == [4, 3, 2]
     assert np.flatnonzero(data.terminals).tolist() == [3]
     assert data.truncated.tolist() == [False, True, False]
@@ -241,6 +246,7 @@ def test_d3rlpy_version_1_splits_on_episode_terminals(tmp_path):
         ),
         ("expert_pendulum.npz", {"steps": 20_000, "return_mean": -149.9, "truncated": 100}),
         ("expert_data_Hopper-v4.pkl", {"episodes": 2, "steps": 2000, "truncated": 2}),
+        ("expert_data_Ant-v4.pkl", {"episodes": 2, "steps": 2000, "return_mean": 4681.9}),
         ("robot_soccer.hdf5", {"episodes": 10, "steps": 20_000, "return_mean": 23.28}),
         (
             "maze2d-medium-v1-sparse.hdf5",
@@ -251,3 +257,43 @@ def test_d3rlpy_version_1_splits_on_episode_terminals(tmp_path):
 def test_third_party_samples(samples, name, expected):
     summary = summarise(load_dataset(samples / name))
     assert {key: summary[key] for key in expected} == pytest.approx(expected, abs=0.05)
+    assert "unflagged reset" not in " ".join(summary["warnings"])
+
+
+def test_d3rlpy_files_from_before_version_1_hold_each_outcome_a_row_late(tmp_path):
+    arrays = walk([4, 3], "to", with_next=True)
+    expected, ends = Dataset.from_arrays(**arrays), [4, 7]
+    late = {
+        "observations": np.insert(arrays["observations"], ends, expected.states[7:], axis=0),
+        "actions": np.insert(arrays["actions"], ends, 0, axis=0),
+        "rewards": np.insert(arrays["rewards"], [0, 4], 0),
+        "terminals": np.arange(9) == 4,
+        "episode_terminals": np.isin(np.arange(9), [4, 8]),
+        "discrete_action": False,
+    }
+    assert load_dataset(write_hdf5(tmp_path / "v0.h5", late)).content_hash == expected.content_hash
+
+
+def test_a_mirrored_evaluation_maze_is_turned_back(write_minari):
+    def spec(*inner):
+        maze = [[1] * 5, *([1, *row, 1] for row in inner), [1] * 5]
+        return json.dumps({"id": "AntMaze_UMaze-v4", "kwargs": {"maze_map": maze}})
+
+    folder, collected = write_minari()[0], spec([0, 0, 0], [1, 1, 0], [0, 0, 0])
+    right = spec(["r", 0, 0], [1, 1, 0], ["g", 0, 0])
+    other = spec(["r", 0, 0], [0, 0, 0], ["g", 0, 0])
+    mirrored = spec([0, 0, "r"], [0, 1, 1], [0, 0, "g"])
+    for named, used in ((mirrored, right), (right, right), (other, other)):
+        edit_metadata(folder, env_spec=collected, eval_env_spec=named)
+        assert load_dataset(folder).origin.env_kwargs == json.loads(used)["kwargs"]
+
+
+def test_an_npz_that_declares_more_than_memory_holds_is_refused_unread(tmp_path):
+    header = {"descr": "|i1", "fortran_order": False, "shape": (10**10, 3)}
+    with (
+        zipfile.ZipFile(tmp_path / "log.npz", "w") as file,
+        file.open("observations.npy", "w") as x,
+    ):
+        np.lib.format.write_array_header_1_0(x, header)
+    with pytest.raises(OffrlError, match="the limit for one array"):
+        load_dataset(tmp_path / "log.npz")

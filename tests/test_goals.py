@@ -1,14 +1,18 @@
 """Tasks that pay only at a goal: Key-to-Door and the mazes."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import minari
 import numpy as np
 import pytest
-from toys import TINY, walk, write_hdf5
+from toys import TINY, run_command, walk, write_hdf5
 
 import offrl
 from offrl.envs.key_to_door import MOVES
-from offrl.envs.task import standard_task
+from offrl.envs.making import make_env
+from offrl.envs.task import Task, standard_task
+from offrl.experiment import Problem
 from offrl.runs import RunFolder
 
 
@@ -74,3 +78,32 @@ def test_d4rls_antmaze_trains_but_is_never_scored_in_silence(tmp_path):
     gym.register("PlacedAnt-v0", gym.spec("Ant-v4").entry_point, max_episode_steps=5, kwargs=kwargs)
     notes = offrl.evaluate(policy, "PlacedAnt-v0", episodes=1).to_dict()["notes"]
     assert any("not comparable" in note for note in notes)
+
+
+def test_a_mazes_conventions_need_its_data_and_not_only_its_name(tmp_path):
+    arrays = walk([60] * 4, "oooo")
+    arrays["terminals"][40:55] = True
+    data = offrl.load_dataset(write_hdf5(tmp_path / "ant_maze_notes.hdf5", arrays))
+    assert (data.episodes, data.origin.is_maze) == (19, False)
+    maze = offrl.load_dataset("pointmaze-stitch:20k")
+    assert "maze" in Problem.of(maze, None).traits
+    stays_at_goal = replace(maze, terminals=np.zeros(maze.steps, bool))
+    own = replace(maze, origin=replace(maze.origin, env=None))
+    for other, env in ((stays_at_goal, None), (own, maze.origin.env)):
+        assert "maze" not in Problem.of(other, env).traits
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("name", "kwargs"),
+    [("AdroitHandDoor-v1", {}), ("FrankaKitchen-v1", {"tasks_to_complete": ["light switch"]})],
+)
+def test_adroit_and_kitchen_data_get_scores(name, kwargs, tmp_path):
+    env = minari.DataCollector(make_env(Task(name, kwargs, 3)))
+    env.reset(seed=0)
+    for _ in range(3):
+        env.step(env.action_space.sample())
+    env.create_dataset("robot/own-v0", ref_min_score=0, ref_max_score=4)
+    options = "--steps", 1, "--eval-episodes", 1, "--out", tmp_path / "run"
+    assert run_command("train", "bc", "robot/own-v0", *options).returncode == 0
+    assert RunFolder(tmp_path / "run").result()["score"] is not None

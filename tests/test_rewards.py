@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from toys import TINY, walk
 
 import offrl
@@ -21,7 +23,7 @@ def with_rewards(rewards, endings="otooo"):
     ("name", "expected"),
     [
         ("dense", REWARDS),
-        ("sparse", [0, 0, 1, 0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0]),
+        ("sparse", [0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
         ("sparse-final", [0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0]),
         ("delayed", [0, 0, 7, 0, 0, 0, 0, 0, 1, 0, 0, 2, 0, 0, 3]),
     ],
@@ -87,3 +89,42 @@ def test_filtered_bc_keeps_skilled_episodes_and_not_lucky_starts():
     assert starts[kept("paper", starts)].min() > 75
     unrelated = random.normal(0, 10, 400)
     np.testing.assert_array_equal(kept("fast", unrelated), kept("paper", unrelated))
+
+
+@pytest.mark.parametrize("name", ["sparse", "sparse-final"])
+@given(seed=st.integers(0, 999), offset=st.sampled_from([-3.0, -0.3, 0.0, 0.3, 3.0]))
+def test_only_the_top_quarter_of_episodes_is_ever_paid(name, seed, offset):
+    rewards = np.random.default_rng(seed).normal(offset, 1, 120)
+    data = with_rewards(rewards, "t" * 40)
+    scheme = RewardScheme.fit(name, data)
+    paid = scheme.relabel(data)
+    np.testing.assert_array_equal(
+        data.per_episode(paid) > 0, data.returns > np.sort(data.returns)[29]
+    )
+    played = [scheme.over_episode(each) for each in np.split(rewards, 40)]
+    np.testing.assert_array_equal(np.concatenate(played), paid)
+
+
+def test_sparse_pays_every_step_above_the_threshold_where_rewards_add_up():
+    data = with_rewards(np.repeat([1.0, 2, 3, 4, 9], 3))
+    assert RewardScheme.fit("sparse", data).relabel(data).tolist() == [0] * 13 + [1, 1]
+
+
+@pytest.mark.parametrize("bonus", [0, 100])
+def test_where_steps_cost_the_quickest_episodes_earn_1_and_a_fragment_nothing(bonus):
+    lengths = [*range(20, 8, -1), 2]
+    arrays = walk(lengths, "t" * 12 + "-") | {"rewards": -np.ones(sum(lengths))}
+    arrays["rewards"][np.cumsum([0, *lengths[:-1]])] += bonus
+    data = offrl.Dataset.from_arrays(**arrays)
+    paid = RewardScheme.fit("sparse", data).relabel(data)
+    assert np.flatnonzero(paid).tolist() == data.last_rows[9:12].tolist()
+
+
+def test_a_sole_reward_at_a_time_limit_is_worth_itself_and_no_more():
+    steps = np.tile(np.arange(3.0), 40)
+    arrays = {"observations": steps, "rewards": 5.0 * (steps == 2), "timeouts": steps == 2}
+    data = offrl.Dataset.from_arrays(**arrays, actions=np.random.default_rng(0).random(120))
+    lines = []
+    offrl.train("iql", data, steps=2000, settings=TINY["iql"], callback=lines.append)
+    q = [line["held_out_q"] for line in lines if "held_out_q" in line]
+    assert q[-1] == pytest.approx(5 * (1 + 0.99 + 0.99**2) / 3, rel=0.05)

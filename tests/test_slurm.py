@@ -58,6 +58,9 @@ def test_jobs_are_submitted_once_and_resume_after_requeuing_and_cancelling(
         slurm("scontrol", "update", f"job={jobs[0]}", "starttime=now")
         messages = second.communicate()[1]
     assert len(list(out.glob("slurm/*.json"))) == 1
+    script = next(out.glob("slurm/logs/*.sh")).read_text()
+    assert "--ntasks-per-node=1" in script
+    assert "--cpus-per-task=1" in script.partition("srun")[2]
     assert [run.is_done for run in runs] == [True, False]
     assert "seed 1 failed" in messages
     assert 0 < read_arrays(runs[1].checkpoint_file)[1]["step"] < 40_000

@@ -98,6 +98,9 @@ def test_a_list_is_an_axis_except_where_the_setting_is_a_list(study_file, tmp_pa
         ("seeds = 2", 'env = "os:Tank-v0"', "would import a module"),
         ("seeds = 2", 'env = "Pendulum-v1"', "does not fit"),
         ("seeds = 2", "seeds = ", "line 5"),
+        ("0.001, 1e38", "0.001, 1e-3", "lists one value twice"),
+        pytest.param("seeds = 2", "seeds = " + "[" * 10**5, "nested too deeply", id="lists"),
+        pytest.param("seeds = 2", "a." * 10**5 + "a = 1", "nested too deeply", id="keys"),
         ("tank.hdf5", "tanks.hdf5", "does not exist"),
     ],
 )
@@ -113,6 +116,13 @@ def test_a_users_own_results_are_not_replaced(study_file, tmp_path):
     with pytest.raises(offrl.OffrlError, match="not written by offrl"):
         offrl.run_study(study_file, tmp_path)
     assert (tmp_path / "results.csv").read_text() == "mine"
+
+
+def test_long_labels_that_begin_alike_get_a_folder_each(study_file, tmp_path):
+    wide = [[*[1000] * 40, last] for last in (1, 2, 3)]
+    study_file.write_text(STUDY.replace("[16, 16]", str(wide)))
+    jobs = plan(read_study(study_file), tmp_path, tmp_path / "out")
+    assert len({job.folder for job in jobs}) == 3 * 2 * 2 * 2
 
 
 def fragile(job, report):

@@ -157,6 +157,13 @@ def test_frames_and_parquet_give_the_same_and_minari_loads_it(tmp_path):
         ("x,u,r,t / 1,2,3,01/02/2024 / 2,2,3,02/01/2024", {"time": "t"}, "--date-order"),
         ("x,u,r,t / 1,2,3,2024-01-01 / 2,2,3,noon", {"time": "t"}, "'noon'.*table row 3"),
         ("x,u,r,d / 1,2,3,2", {"terminal": "d"}, "must be 0 or 1"),
+        ("x,u,r / 1,2,3", {"terminal": "x + u"}, "terminal must be 0 or 1"),
+        ("x,u,r / 1,2,3", {"timeout": "x >"}, "The timeout is neither"),
+        ("x,u,r,Done / 1,2,3,0 / 2,2,3,1 / 3,2,3,0", {}, "row 3.*--terminal 'Done'"),
+        ("x,u,r,episode_id / 1,2,3,a / 2,2,3,b", {}, "row 2.*--episode 'episode_id'"),
+        ("x,u,r,step" + "".join(f" / 1,2,3,{9 - n}" for n in range(5)), {}, "runs backwards"),
+        ("x,y,x_next,u,r / 1,2,3,4,5", {"observations": "*"}, "takes in 'x_next'"),
+        ("x,a,b,u,r / 1,2,3,4,5", {"next_observations": "a,b"}, "but 2 next observations"),
         ("x,u,r / 1,2.5,3", {"discrete": True}, "whole numbers.*table row 2"),
         ("x,u,r / 1,50,3", {"action_limits": "0:1"}, "other units"),
         ("x,u,r / 1,2,3", {"observations": "x,u"}, "both an observation and an action"),
@@ -222,7 +229,13 @@ def test_episodes_from_ids_flags_and_missing_rows(tmp_path):
     assert data.lengths.tolist() == [2, 2]
     flags = "x,u,r,d / 1,0,0,no / 2,0,0,TRUE / 3,0,0,1 / 4,0,0,"
     data = imported(tmp_path, flags, terminal="d")
-    assert (data.lengths.tolist(), data.terminated.tolist()) == ([3, 1], [True, False])
+    assert (data.lengths.tolist(), data.terminated.tolist()) == ([2, 1, 1], [True, True, False])
+    latched = "x,u,r,d,e / 1,0,0,0,a / 2,0,0,1,a / 3,0,0,1,a / 4,0,0,1,b"
+    assert imported(tmp_path, latched, terminal="d", episode="e").lengths.tolist() == [3, 1]
+    hands = latched + " / 5,0,0,0,b / 6,0,0,1,b / 7,0,0,1,b"  # here an id is a player
+    assert imported(tmp_path, hands, terminal="d", episode="e").lengths.tolist() == [2, 1, 1, 2, 1]
+    data = imported(tmp_path, flags, terminal="x == 1", timeout="x > 2 and d")
+    assert (data.lengths.tolist(), data.terminated.tolist()) == ([1, 2, 1], [True, False, False])
     data = imported(tmp_path, "x,u,r / 1,0,0 / ,0,0 / 3,0,0 / 4,,0 / 5,0,0", drop_missing=True)
     assert data.next_rows.tolist() == [UNKNOWN, 3, UNKNOWN]
     assert "'x' in table row 3; 'u' in table row 5" in " ".join(summarise(data)["warnings"])
@@ -290,3 +303,42 @@ def test_the_sample_files(samples):
     plant = {"observations": "state", "reward": "reward", "episode": "config_id", "time": "time"}
     with pytest.raises(offrl.OffrlError, match=r"'state' has length 1 in most rows.*200 more"):
         offrl.import_table(samples / "plant_chamber.csv", actions="action", **plant)
+
+
+@pytest.mark.parametrize("terminal", [None, "reward == 0"])
+def test_the_acrobot_samples_successes_are_endings(samples, terminal):
+    columns = {"observations": "state_feature_*", "actions": "action", "reward": "reward"}
+    data = offrl.import_table(
+        samples / "acrobot_dataset.csv", **columns, episode="episode_id", terminal=terminal
+    )
+    assert (data.episodes, data.steps, data.terminated.sum()) == (30, 9804, 17)
+    assert data.whole.all()
+
+
+def test_a_goal_that_only_the_reward_marks_is_an_ending_and_an_outage_is_not():
+    lengths = [60, 23, 60, 41, 60, 35]
+    log = {"e": np.repeat(np.arange(6), lengths), "r": -np.ones(279)}
+    log |= {"x": np.sin(np.arange(279) / 3), "u": np.zeros(279)}
+    options = {"observations": "x", "actions": "u", "reward": "r", "episode": "e"}
+    assert offrl.import_table(log, **options).cut_short.sum() == 3
+    log["r"][np.cumsum(lengths)[1::2] - 1] = 0
+    data = offrl.import_table(log, **options)
+    assert (data.terminated.tolist(), data.whole.all()) == ([False, True] * 3, True)
+    assert not offrl.import_table(log, **options, terminal="0").terminals.any()
+
+
+def test_no_step_leads_across_a_gap_within_an_episode(tmp_path):
+    text = "x,u,r,e,t" + "".join(f" / {n},0,1,a,{n}" for n in range(30) if n != 12)
+    data = imported(tmp_path, text, episode="e", time="t", out=tmp_path / "out")
+    assert (data.lengths.tolist(), np.flatnonzero(data.leads_nowhere).tolist()) == ([29], [11, 28])
+    assert offrl.load_dataset(tmp_path / "out").content_hash == data.content_hash
+    (tmp_path / "out" / "data" / "table_links.npz").unlink()
+    with pytest.raises(offrl.OffrlError, match="missing or damaged"):
+        offrl.load_dataset(tmp_path / "out")
+
+
+def test_a_small_parquet_file_of_very_many_rows_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("offrl.memory.free_bytes", lambda: 10**8)
+    pl.select(**dict.fromkeys("xur", pl.repeat(1, 10**6))).write_parquet(tmp_path / "t.parquet")
+    with pytest.raises(offrl.OffrlError, match=r"1,000,000 rows.* needs about"):
+        offrl.import_table(tmp_path / "t.parquet", observations="x", actions="u", reward="r")

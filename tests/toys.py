@@ -71,8 +71,7 @@ def tank_arrays(episodes=150, good_share=0.3, noise=8.0):
             following, reward, terminal, timeout, _ = env.step(action)
             rows.append((observation, action, reward, terminal, timeout, following))
             observation = following
-    keys = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
-    return dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+    return as_arrays(rows)
 
 
 def walk(lengths, endings, *, with_next=False):
@@ -95,6 +94,29 @@ def walk(lengths, endings, *, with_next=False):
     if with_next:
         arrays["next_observations"] = np.concatenate([path[1:] for path in paths])
     return arrays
+
+
+@cache
+def played(env, episodes):
+    """Random play, under D4RL's keys."""
+    env, rows = gym.make(env), []
+    env.action_space.seed(0)
+    for number in range(episodes):
+        seen, is_over = env.reset(seed=number)[0], False
+        while not is_over:
+            reached, reward, *flags, _ = env.step(action := env.action_space.sample())
+            rows.append((seen, action, reward, *flags, reached))
+            seen, is_over = reached, any(flags)
+    return as_arrays(rows)
+
+
+def as_arrays(rows):
+    keys = ("observations", "actions", "rewards", "terminals", "timeouts", "next_observations")
+    return dict(zip(keys, map(np.array, zip(*rows, strict=True)), strict=True))
+
+
+def without(arrays, *keys):
+    return {key: array for key, array in arrays.items() if key not in keys}
 
 
 def write_hdf5(path, arrays):

@@ -2,48 +2,62 @@
 
 import logging
 import platform
+import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass, replace
-from functools import cache
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import jax
 import numpy as np
+from gymnasium.envs.registration import load_env_creator
 
 from offrl.algorithms import algorithm_type, configure
 from offrl.algorithms.base import Algorithm
 from offrl.algorithms.value import ValueLearner
-from offrl.catalog import as_dataset
+from offrl.catalog import as_dataset, shareable_source
+from offrl.code_hash import SHIPPED_METHODS, code_hash, is_library, short_hash, source_hash
+from offrl.data.buffer import sole_rewards
 from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values, summarise
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
 from offrl.devices import device_name, with_advice
-from offrl.envs.families import is_maze
+from offrl.envs.families import is_maze, simulator_packages
 from offrl.envs.making import checked
-from offrl.envs.task import Layout, Task, choose_task, import_named_module, own_task
+from offrl.envs.task import (
+    Layout,
+    Task,
+    choose_task,
+    import_named_module,
+    own_task,
+    registered_spec,
+)
 from offrl.errors import OffrlError, require_count
 from offrl.estimation.estimating import estimate
 from offrl.evaluation.matching import match
 from offrl.evaluation.rollout import episode_seeds, roll_out
 from offrl.policy import Description, Episodes, Policy, load_policy
 from offrl.progress import progress_bar
-from offrl.runs import Record, RunFolder
+from offrl.records import Record
+from offrl.runs import RunFolder
 from offrl.tracking import Callback, Tracker
 from offrl.training.fitting import Course, failing_on_divergence, fit
-from offrl.training.preparation import Prepared, prepare
+from offrl.training.preparation import Prepared, prepare, require_learnable
 from offrl.training.value_checks import RolloutCheck
 
 CURVE_EPISODES = 4
 CURVE_KEYS = ("return_mean", "score", "success_rate", "rollout_q", "rollout_return")
-PACKAGES = ("offrl", "jax", "equinox", "optax", "numpy", "gymnasium", "mujoco")
+PACKAGES = ("offrl", "jax", "equinox", "optax", "numpy")
 
 logger = logging.getLogger("offrl")
+_compiled_code: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +71,10 @@ class Problem:
     cut_short_rule: str
     source: str | None
     data_bytes: int
+    ends_at_goal: bool
+    """Its only reward is a 1 that ends the episode."""
+    env_code: str | None
+    versions: dict[str, str]
 
     @classmethod
     def of(
@@ -92,20 +110,23 @@ class Problem:
             layout,
             task,
             rule,
-            data.source,
+            shareable_source(data),
             data.states.nbytes + data.actions.nbytes,
+            np.array_equal(data.rewards, data.terminals),
+            env_code(task) if task else None,
+            package_versions(task),
         )
 
     @property
     def traits(self) -> list[str]:
         """What presets are tailored to."""
-        layout = self.layout
+        layout, origin = self.layout, self.layout.origin
         has = {
             "discrete": layout.discrete,
             "frames": layout.has_frames,
-            "maze": layout.origin.is_maze or bool(self.task and is_maze(self.task.env)),
             # By the data alone, so that giving an environment to score in changes no policy.
-            "logs": not (layout.origin.env or layout.origin.is_maze or layout.has_frames),
+            "maze": self.ends_at_goal and (origin.is_maze or is_maze(origin.env or "")),
+            "logs": not (origin.env or origin.is_maze or layout.has_frames),
         }
         return [trait for trait, holds in has.items() if holds]
 
@@ -130,6 +151,10 @@ class Run:
     """The feature whose distance to held-out targets is the result, if that is not a return."""
     estimated: bool = False
     """The result is the return as estimated from held-out episodes."""
+    code: str | None = None
+    """See `method_code`."""
+    adjustments: dict[str, int] = field(default_factory=dict)
+    """See `adjustments_for`."""
 
     @property
     def record(self) -> Record:
@@ -147,8 +172,15 @@ class Run:
             "data": problem.summary | {"cut_short_rule": problem.cut_short_rule},
             "source": problem.source,
             "task": asdict(problem.task) if problem.task else None,
-            "versions": package_versions(),
+            "code": self.code,
+            "env_code": problem.env_code,
+            "revision": self.algorithm.revision,
+            "adjustments": {k: n for k, n in self.adjustments.items() if n and self._heeds(k)},
+            "versions": dict(problem.versions),
         }
+
+    def _heeds(self, adjustment: str) -> bool:
+        return adjustment != "sole_rewards" or "discount" in type(self.algorithm).model_fields
 
     def execute(
         self,
@@ -165,6 +197,16 @@ class Run:
             folder.forget_failure()
             with failing_on_divergence(folder):
                 return self._train(data, self.prepared(data, steps), folder, on_step)
+
+    def require_same_code(self) -> None:
+        """A worker imports the method afresh, from a file that may have been edited since."""
+        kind = type(self.algorithm)
+        is_imported = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+        if is_imported and method_code(kind) != self.code:
+            raise OffrlError(
+                f"The code of {self.name} in its file is not what the study started with. Start "
+                "the study again, in a new process."
+            )
 
     def prepared(self, data: Dataset, steps: Steps | None) -> Prepared:
         return prepare(self.algorithm, data, self.problem.scaling, self.reward, steps)
@@ -239,9 +281,38 @@ def conclude(folder: RunFolder, policy: Policy, seconds: float, findings: Record
     folder.finish({"status": "done", "train_seconds": seconds, "device": device_name(), **findings})
 
 
-@cache
-def package_versions() -> dict[str, str]:
-    return {"python": platform.python_version()} | {name: version(name) for name in PACKAGES}
+def package_versions(task: Task | None) -> dict[str, str]:
+    """Of the packages that take part in a run."""
+    simulators = ("gymnasium", *simulator_packages(registered_spec(task.env))) if task else ()
+    found = {name: version(name) for name in (*PACKAGES, *simulators)}
+    return {"python": platform.python_version()} | found
+
+
+def method_code(kind: type[Algorithm]) -> str | None:
+    """A hash of whatever in a method is not offrl's as released; None if nothing is."""
+    code = code_hash(kind)
+    if source_hash() != SHIPPED_METHODS:
+        code = short_hash((code, source_hash()))
+    if _compiled_code.setdefault(kind, code) != code:  # JAX knows a class by its identity alone
+        _compiled_code[kind] = code
+        jax.clear_caches()
+    return code
+
+
+def env_code(task: Task) -> str | None:
+    """A hash of the environment, if it is the user's own or registered by the user."""
+    spec = registered_spec(task.env)
+    entry = spec.entry_point
+    maker = load_env_creator(entry) if isinstance(entry, str) else entry
+    is_installed = is_library(getattr(maker, "__module__", None))
+    own = None if is_installed else maker, spec.kwargs, spec.max_episode_steps
+    return code_hash([*own, *((x.entry_point, x.kwargs) for x in spec.additional_wrappers)])
+
+
+def adjustments_for(data: Dataset, scheme: RewardScheme) -> dict[str, int]:
+    """How many steps count otherwise than the logs and the scheme's plain rule would have it."""
+    sole = sole_rewards(data, scheme.relabel(data)).sum() if data.leads_nowhere.any() else 0
+    return {"withheld_rewards": scheme.withheld(data), "sole_rewards": int(sole)}
 
 
 def train(
@@ -277,8 +348,13 @@ def train(
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
     method = configure(algorithm, preset, settings, steps, problem.traits)
+    require_learnable(algorithm, method, data)
     problem.log_warnings()
-    run = Run(algorithm, method, preset, scheme, seed, eval_episodes, problem)
+    run = Run(
+        *(algorithm, method, preset, scheme, seed, eval_episodes, problem),
+        code=method_code(type(method)),
+        adjustments=adjustments_for(data, scheme),
+    )
     with ExitStack() as stack:
         path = Path(out).expanduser() if out else stack.enter_context(tempfile.TemporaryDirectory())
         folder, label = RunFolder(Path(path)), f"{algorithm} on {device_name()}"

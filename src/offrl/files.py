@@ -41,7 +41,7 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     partial = path.with_name(path.name + PARTIAL_SUFFIX)
     try:
         with needing_room(path), partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content.encode(errors="replace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -49,14 +49,28 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         partial.unlink(missing_ok=True)
 
 
+def require_replaceable(path: Path, mark: bytes) -> None:
+    """Refuse to write over a file unless it is empty, or has the `mark` of one that offrl wrote."""
+    if path.is_dir() or (path.exists() and path.stat().st_size and mark not in path.read_bytes()):
+        raise not_ours(path)
+
+
+def not_ours(path: Path) -> OffrlError:
+    return OffrlError(
+        f"{path} was not written by offrl, or has been changed since, and would be replaced. Move "
+        "it, or choose another place."
+    )
+
+
 @contextmanager
 def built_aside(path: Path) -> Iterator[Path]:
     """Yield where to build a file or folder, which takes the place `path` only once it is whole."""
     aside = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
     shutil.rmtree(aside, ignore_errors=True)  # left by a process that was killed
-    aside.mkdir(parents=True)
     try:
-        yield aside / path.name
+        with needing_room(path):
+            aside.mkdir(parents=True)
+            yield aside / path.name
         (aside / path.name).replace(path)
     finally:
         shutil.rmtree(aside, ignore_errors=True)
@@ -69,7 +83,7 @@ def write_json(path: Path, content: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise OffrlError(f"{path} is damaged: {error}.") from error
 
 

@@ -18,7 +18,7 @@ from pydantic import Field, model_validator
 
 from offrl.algorithms.base import Count, Positive, Settings
 from offrl.algorithms.odt import OnlineMethod
-from offrl.catalog import data_of_run
+from offrl.catalog import data_of_run, shareable
 from offrl.data.dataset import Dataset
 from offrl.data.episode_replay import EpisodeReplay
 from offrl.devices import device_name, with_advice
@@ -26,13 +26,14 @@ from offrl.envs.task import Task, registered_spec
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import MOST_AT_ONCE, episode_seeds, roll_out, task_for
 from offrl.evaluation.tracing import trace
-from offrl.experiment import conclude, package_versions
+from offrl.experiment import conclude, env_code, method_code, package_versions
 from offrl.files import write_atomically
 from offrl.pages.drawing import as_svg
 from offrl.pages.finetuning_curve import curve
 from offrl.policy import Episodes, Policy, load_policy
 from offrl.progress import progress_bar
-from offrl.runs import Record, RunFolder
+from offrl.records import Record
+from offrl.runs import RunFolder
 from offrl.storage import Arrays, checksum, named_arrays, read_arrays, restore, write_arrays
 from offrl.training.fitting import checkpoint_interval, failing_on_divergence
 from offrl.training.loop import initial_state, updates
@@ -113,7 +114,12 @@ def finetune(
         "task": asdict(task),
         "settings": stored["settings"] | {f"finetune.{k}": v for k, v in plan.model_dump().items()},
         "finetuned_from": checksum(named_arrays(policy.actor, "actor")),
-        "versions": package_versions(),
+        "source": stored["source"] and shareable(stored["source"]),
+        "estimated": False,
+        "matched": None,
+        "code": method_code(type(policy.algorithm)),
+        "env_code": env_code(task),
+        "versions": package_versions(task),
     }
     folder.require_free_for(record)
     if folder.is_done:
@@ -122,7 +128,7 @@ def finetune(
 
     start, (arrays, described) = _checkpoint(folder, source)
     if (replay := EpisodeReplay.stored(arrays)) is None:
-        replay = _offline_episodes(policy, data_of_run(stored, data, "The replay starts from"))
+        replay = _offline_episodes(policy, data_of_run(source, data, "The replay starts from"))
     elif data is not None and start is source:
         raise OffrlError(f"{source.path} has a replay of its own, so it takes no data.")
     replay = replay.newest(plan.replay_episodes)
@@ -142,7 +148,8 @@ def finetune(
             loop.run(advance)
         write_atomically(folder.path / "curve.svg", as_svg(curve, folder.metrics()))
         final = roll_out(loop.policy, task, episode_seeds(seed, stored["eval_episodes"]))
-        conclude(folder, loop.policy, done.train_seconds, final.to_dict())
+        held_out = {"held_out_episodes": source.result().get("held_out_episodes", [])}
+        conclude(folder, loop.policy, done.train_seconds, held_out | final.to_dict())
         return loop.policy
 
 
@@ -157,7 +164,7 @@ def _checkpoint(own: RunFolder, source: RunFolder) -> tuple[RunFolder, tuple[Arr
 
 
 def _offline_episodes(policy: Policy, data: Dataset) -> EpisodeReplay:
-    """Worst first, so that those are the first to be replaced."""
+    """Those that were not held out. Worst first, so that those are the first to be replaced."""
     rewards, scaling = policy.about.reward.relabel(data), policy.scaling
     columns = (
         scaling.encode_observations(data.observations),
@@ -166,7 +173,8 @@ def _offline_episodes(policy: Policy, data: Dataset) -> EpisodeReplay:
     )
     episodes = list(zip(*(np.split(column, data.offsets[1:-1]) for column in columns), strict=True))
     order = np.argsort(data.per_episode(rewards), kind="stable")
-    return EpisodeReplay([episodes[number] for number in order[data.whole[order]]])
+    usable = data.whole & ~policy.algorithm.held_out_rows(data)[data.last_rows]
+    return EpisodeReplay([episodes[number] for number in order[usable[order]]])
 
 
 @dataclass

@@ -1,12 +1,16 @@
 """The run folder: the unit of training, and all that a report reads."""
 
 import json
+import logging
+import re
+import sys
+import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from offrl import records
 from offrl.errors import OffrlError
 from offrl.files import (
     LOCK_NAME,
@@ -18,8 +22,9 @@ from offrl.files import (
     write_atomically,
     write_json,
 )
+from offrl.records import Record, differences, identity, provenance, require_shape
 
-Record = dict[str, Any]
+logger = logging.getLogger("offrl")
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class RunFolder:
     def result_file(self) -> Path:
         return self.path / "result.json"
 
+    @property
+    def traceback_file(self) -> Path:
+        return self.path / "traceback.txt"
+
     def milestone_file(self, step: int) -> Path:
         return self.path / f"milestone-{step}.safetensors"
 
@@ -58,32 +67,55 @@ class RunFolder:
         """What the run is: method, settings, data, task and versions."""
         record = read_json(self.record_file)
         require_known_format(record, self.record_file)
+        require_shape(records.RunShape, record, self.record_file)
         return record
 
     def result(self) -> Record:
         """How it ended; `status` is done, failed or, with no result yet, pending."""
-        return read_json(self.result_file) if self.result_file.exists() else {"status": "pending"}
+        if not self.result_file.exists():
+            return {"status": "pending"}
+        result = read_json(self.result_file)
+        has_failed = isinstance(result, dict) and result.get("status") == "failed"
+        shape = records.FailureShape if has_failed else records.ResultShape
+        require_shape(shape, result, self.result_file)
+        if result.keys() & {"estimate", "verdict"}:
+            require_shape(records.EstimateShape, result, self.result_file)
+        if result.keys() & {"wasserstein", "targets"}:
+            require_shape(records.MatchShape, result, self.result_file)
+        return result
 
     @property
     def is_done(self) -> bool:
-        return self.result()["status"] == "done" and self.policy_file.exists()
+        """A damaged result is worked out again, from the checkpoint."""
+        with suppress(OffrlError):
+            return self.result()["status"] == "done" and self.policy_file.exists()
+        return False
+
+    @property
+    def holds_work(self) -> bool:
+        return self.checkpoint_file.exists() or self.policy_file.exists()
 
     def metrics(self) -> list[Record]:
         if not self.metrics_file.exists():
             return []
         try:
-            return [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
-        except ValueError as error:
+            lines = [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
+        except (ValueError, RecursionError) as error:
             raise OffrlError(f"{self.metrics_file} is damaged: {error}.") from error
+        for line in lines:
+            require_shape(records.LineShape, line, self.metrics_file)
+        return lines
 
     def write_metrics(self, lines: list[Record]) -> None:
         write_atomically(self.metrics_file, "".join(json.dumps(line) + "\n" for line in lines))
 
     def finish(self, result: Record) -> None:
         write_json(self.result_file, result)
+        if result["status"] == "done":
+            self.traceback_file.unlink(missing_ok=True)
 
     def fail(self, reason: str) -> None:
-        self.finish({"status": "failed", "error": reason})
+        self.finish({"status": "failed", "error": without_paths(reason)})
 
     def forget_failure(self) -> None:
         """Before the run is tried again."""
@@ -104,9 +136,27 @@ class RunFolder:
         self.require_free_for(record)
         with exclusive(self.path):
             self.require_free_for(record)
-            if not self._holds_work:
+            if not self.holds_work:
                 write_json(self.record_file, stamped(record))
-            yield
+            else:
+                self._note_other_versions(record)
+            try:
+                yield
+            except Exception:
+                with suppress(OffrlError, OSError):  # as when the disk is full
+                    write_atomically(self.traceback_file, without_paths(traceback.format_exc()))
+                raise
+
+    def _note_other_versions(self, record: Record) -> None:
+        """An upgrade does not cost a run its work, but then the run is like no other."""
+        stored, wanted = self.record(), provenance(record)
+        changes = differences(provenance(stored), wanted)
+        changes.pop("resumed with", None)
+        if changes:
+            logger.warning("%s was made otherwise: %s.", self.path, "; ".join(changes.values()))
+        if changes and not self.is_done:
+            stored["resumed_with"] = {key: wanted[key] for key in changes}
+            write_json(self.record_file, stored)
 
     def require_free_for(self, record: Record, *, is_promised: bool = False) -> None:
         """A folder with no work in it is free, unless it `is_promised` to a queued job."""
@@ -120,44 +170,33 @@ class RunFolder:
                 )
             return
         stored = self.record()
-        is_taken = self._holds_work or is_promised
-        if is_taken and (changes := _changes(identity(stored), identity(record))):
+        if (self.holds_work or is_promised) and (changes := _obstacles(stored, record)):
             raise OffrlError(
                 f"{self.path} holds another run: {'; '.join(changes)}. Nothing was changed. "
                 "Choose another folder, or delete this one."
             )
-
-    @property
-    def _holds_work(self) -> bool:
-        return self.checkpoint_file.exists() or self.policy_file.exists()
 
 
 def runs_under(folder: Path) -> list[RunFolder]:
     return [RunFolder(path.parent) for path in sorted(folder.rglob("run.json"))]
 
 
-def identity(record: Record) -> Record:
-    """All that decides a run's result. Names, paths and versions do not."""
-    task = record["task"] or {}
-    flat = {
-        **{key: record[key] for key in ("algorithm", "seed", "eval_episodes")},
-        "reward": record["reward"]["name"],
-        "data hash": record["data"]["hash"],
-        "estimated": record["estimated"],
-        "matched feature": record["matched"],
-        "fine-tuned from": record.get("finetuned_from"),
-        "env": task.get("env"),
-        "env settings": task.get("kwargs"),
-        "time limit": task.get("max_episode_steps"),
-        "reference returns": task.get("reference_returns"),
-        **record["settings"],
-    }
-    return json.loads(json.dumps(flat))  # as stored: tuples become lists
+def without_paths(text: str) -> str:
+    """Run folders get shared, so of each path only the end is kept."""
+    known = {str(Path(each).absolute()) for each in (*sys.path, ".", str(Path.home()))}
+    for folder in sorted((each for each in known if len(Path(each).parts) > 1), key=len)[::-1]:
+        text = text.replace(folder, "…")
+    text = re.sub(r"""(?<=['"])(?:/|\w:\\)[^'"\n]*[/\\]""", "…/", text)
+    return re.sub(r"(?<!\S)/\S+/", "…/", text)
 
 
-def _changes(stored: Record, wanted: Record) -> list[str]:
-    changed = [key for key in wanted if stored.get(key) != wanted[key]]
-    if "data hash" in changed:
-        return ["it was trained on other data"]
-    shown = ["algorithm"] if "algorithm" in changed else changed
-    return [f"{key} is {stored.get(key)!r} there, {wanted[key]!r} here" for key in shown]
+def _obstacles(stored: Record, wanted: Record) -> list[str]:
+    asked = identity(wanted)
+    changes = differences(dict.fromkeys(asked) | identity(stored), asked)
+    for key in ("data hash", "algorithm"):  # either explains all else
+        if key in changes:
+            return [changes[key]]
+    made = differences(provenance(stored), provenance(wanted))
+    if "code" not in stored:  # a record that names no code cannot show a change
+        made.pop("code", None)
+    return [*changes.values(), *(made[key] for key in records.BINDING if key in made)]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from offrl.errors import OffrlError, missing_extra
-from offrl.runs import Record, RunFolder
+from offrl.records import Record
+from offrl.runs import RunFolder
 
 Callback = Callable[[Record], object]
 """Is given `step`, that step's new metrics and, in a study, the `run` that they belong to."""

@@ -155,11 +155,14 @@ def _received(pipe: IO[bytes]) -> Iterator[Any]:
 def _serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a job prints must not mix with the replies
+    # On Windows, importing NumPy hangs while another thread waits on standard input itself.
+    requests = os.fdopen(os.dup(0), "rb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     orders: queue.Queue[bytes] = queue.Queue()
     reported = 0.0
 
     def take_orders() -> None:
-        for order in _received(sys.stdin.buffer):
+        for order in _received(requests):
             orders.put(order)
         # The parent is gone. An orphan would keep its run locked against the command that resumes.
         os._exit(1)

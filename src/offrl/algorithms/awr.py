@@ -50,6 +50,7 @@ class State(NamedTuple):
 class AWR(ValueLearner):
     """Advantage-Weighted Regression: clone actions, weighted by how much better things went."""
 
+    revision: ClassVar[int] = 2
     fast: ClassVar[Mapping[str, Any]] = {
         **FAST,
         "batch_size": 512,

@@ -179,6 +179,8 @@ class Algorithm(Trainable):
     needs.
     """
 
+    revision: ClassVar[int] = 1
+    """Raised when a change in offrl alters the method's results, so that no study reuses them."""
     takes: ClassVar[frozenset[str]] = frozenset()
     """Whether it can take "discrete" actions, and "frames"."""
 
@@ -213,6 +215,11 @@ class Algorithm(Trainable):
     def history(self) -> int:
         """How many steps `act` is shown."""
         return 1
+
+    @property
+    def needs_episodes(self) -> bool:
+        """Whether it goes by returns or histories, which single transitions do not have."""
+        return self.aim is not None or self.history > 1
 
     @property
     def steps_ahead(self) -> int:

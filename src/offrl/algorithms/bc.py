@@ -80,6 +80,10 @@ class FilteredBC(BC):
     allow_for_start: bool = False
     """Where the start state decides much of the return, rank by what an episode adds to that."""
 
+    @property
+    def needs_episodes(self) -> bool:
+        return True
+
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         returns = data.per_episode(rewards)
         if self.allow_for_start and not data.has_frames:

@@ -1,15 +1,12 @@
 """Settings that take a user's own function. Files hold only its label, which runs no code."""
 
-import functools
-import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
 from typing import Any
 
-import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
+from offrl.code_hash import code_hash
 from offrl.errors import OffrlError
 
 PREFIX = "custom:"
@@ -24,8 +21,7 @@ class Custom:
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Custom":
         name = getattr(function, "__name__", type(function).__name__)
-        digest = hashlib.sha256(repr(list(_ingredients(function, set()))).encode())
-        return cls(f"{PREFIX}{name}:{digest.hexdigest()[:8]}", function)
+        return cls(f"{PREFIX}{name}:{code_hash(function)}", function)
 
     def __call__(self, *arguments: Any) -> Any:
         if self.function is None:
@@ -50,30 +46,3 @@ def named_or_custom(check_name: Callable[[str], str]) -> tuple[PlainValidator, P
         return Custom(value) if str(value).startswith(PREFIX) else check_name(str(value))
 
     return PlainValidator(validate), PlainSerializer(str)
-
-
-def _ingredients(value: Any, seen: set[int]) -> Iterator[Any]:
-    """What decides a function's result: its code, and the values and functions that it uses."""
-    parts: list[Any] = []
-    if isinstance(value, str | bytes | int | float | None):
-        yield value
-    elif hasattr(value, "__array__") and not isinstance(value, type):
-        yield np.asarray(value).tobytes()
-    elif id(value) in seen:
-        return
-    elif isinstance(value, tuple | list | dict):
-        parts = [*value, *(value.values() if isinstance(value, dict) else ())]
-    elif isinstance(value, CodeType):
-        parts = [value.co_code, value.co_names, value.co_consts]
-    elif isinstance(value, functools.partial):
-        parts = [value.func, value.args, value.keywords]
-    elif isinstance(value, FunctionType):
-        named = [value.__globals__.get(name) for name in value.__code__.co_names]
-        own = [x for x in named if getattr(x, "__module__", value.__module__) == value.__module__]
-        cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        parts = [value.__code__, value.__defaults__, value.__kwdefaults__, *cells, *own]
-    elif callable(value) and not isinstance(value, type):
-        parts = [type(value).__call__, getattr(value, "__dict__", None)]
-    seen.add(id(value))
-    for part in parts:
-        yield from _ingredients(part, seen)

@@ -160,8 +160,7 @@ class FOCAL(Follower, WithAdam):
         span = buffer.first_rows(anchors), buffer.last_rows[anchors]
         shown = jnp.stack([spread_rows(*span, self.context_steps, k) for k in context_keys])
         rows = spread_rows(*span, max(1, self.batch_size // len(anchors)), steps_key).T
-        leads_nowhere = (buffer.next_rows[rows] == rows) & ~buffer.terminals[rows]
-        rows = jnp.where(leads_nowhere, anchors[None], rows)
+        rows = jnp.where(buffer.is_eligible[rows], rows, anchors[None])
         return Batch(buffer.conditions[shown], buffer.transitions_at(rows))
 
     def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:

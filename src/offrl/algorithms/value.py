@@ -61,7 +61,10 @@ def _unless_flat(spread: float, rewards: np.ndarray) -> float:
 
 class ValueLearner(Algorithm):
     fast: ClassVar[Mapping[str, Any]] = FAST
-    tailored: ClassVar[Tailoring] = {"maze": {"reward_scaling": "none", "reward_shift": -1.0}}
+    tailored: ClassVar[Tailoring] = {
+        "paper": {"held_out": 0.0},
+        "maze": {"reward_scaling": "none", "reward_shift": -1.0},
+    }
 
     held_out: HeldOut = 0.05
     """Kept from training, to check the critics on: a share of episodes, or targets."""

@@ -17,7 +17,8 @@ MOST_TICKS = 12
 def removals(analysis: Analysis) -> Figure:
     figure, (axes,) = panels(1, 1, 0.8 + 0.4 * len(analysis.removals))
     for position, removal in enumerate(analysis.removals):
-        draw_interval(axes, position, mean_estimate(removal.values), BLUE, removal.values)
+        mean = mean_estimate(removal.values)
+        draw_interval(axes, position, mean.value, mean.interval, BLUE, removal.values)
     label_rows(axes, [f"{each.name} zeroed" for each in analysis.removals])
     axes.set_xlabel(f"{analysis.unit} of each episode")
     return figure

@@ -9,9 +9,9 @@ from offrl.catalog import as_dataset
 from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import MOST_AT_ONCE, task_for
-from offrl.files import write_atomically
+from offrl.files import require_replaceable, write_atomically
 from offrl.nets.sequence import SequenceModel
-from offrl.pages import render
+from offrl.pages import PAGE_MARK, render
 from offrl.policy import load_policy
 from offrl.runs import RunFolder
 
@@ -40,10 +40,10 @@ def analyze(
         raise OffrlError("This policy follows examples, not a return. Use `offrl match`.")
     if policy.about.layout.has_frames:
         raise OffrlError("analyze takes policies with vector observations, not frames.")
+    require_replaceable(page := folder.path / "analysis.html", PAGE_MARK)
     logged = None if data is None else as_dataset(data)
     task = task_for(policy, env) if env or policy.about.task else None
     analysis = measure(policy, task, logged, episodes)
     title = f"{policy.about.algorithm} on {policy.about.layout.origin.name}"
-    page = folder.path / "analysis.html"
     write_atomically(page, render("analysis.html", title=title, analysis=analysis, figures=figures))
     return page

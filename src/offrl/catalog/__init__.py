@@ -1,15 +1,20 @@
 """From what a user calls a dataset to the dataset: a path, or a name to record or download."""
 
+import os
+from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
 from offrl.catalog import builtin, downloads
+from offrl.catalog.cache import cache_folder
+from offrl.code_hash import short_hash
 from offrl.data.dataset import Dataset
 from offrl.data.formats import dqn_replay, minari
 from offrl.data.reading import read_dataset
 from offrl.errors import OffrlError, did_you_mean
-from offrl.runs import Record
+from offrl.files import write_atomically
+from offrl.runs import RunFolder
 
 MOST_REPLAY_STEPS = 4_000_000
 
@@ -27,17 +32,43 @@ def as_dataset(data: Dataset | str | PathLike[str]) -> Dataset:
     return data
 
 
-def data_of_run(record: Record, given: Dataset | str | PathLike[str] | None, need: str) -> Dataset:
-    """The very data that a run was trained on, from where it was then unless it is `given`."""
-    try:
-        if given is None and not record["source"]:
-            raise OffrlError("It was trained on arrays.")
-        data = as_dataset(record["source"] if given is None else given)
-        if data.content_hash != record["data"]["hash"]:
-            raise OffrlError(f"{data.origin.name} is other data.")
-    except OffrlError as error:
-        raise OffrlError(f"{need} the run's own data. {error} Give it with --data.") from error
-    return data
+def shareable(source: str) -> str:
+    """A dataset's name, or of its path only the last part, since run folders get shared."""
+    return Path(source).name if Path(source).is_absolute() else source
+
+
+def shareable_source(data: Dataset) -> str | None:
+    """What a run records of where its data is. The whole path is kept in the user's own cache."""
+    if data.source and Path(data.source).is_absolute():
+        with suppress(OSError):  # it only spares the user a later --data
+            (note := _place_note(data.content_hash)).parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(note, os.fsencode(data.source))
+    return data.source and shareable(data.source)
+
+
+def _place_note(content_hash: str) -> Path:
+    return cache_folder() / "places" / short_hash(content_hash)
+
+
+def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, need: str) -> Dataset:
+    """The very data that a run was trained on, unless `given` from where it was or lies nearby."""
+    record, reason = run.record(), "It was trained on arrays."
+    source, wanted = record["source"], record["data"]["hash"]
+    for place in [given] if given is not None else _places(run, source, wanted) if source else []:
+        try:
+            if (data := as_dataset(place)).content_hash == wanted:
+                return data
+            reason = f"{data.origin.name} is other data."
+        except OffrlError as error:
+            reason = str(error)
+    raise OffrlError(f"{need} the run's own data. {reason} Give it with --data.")
+
+
+def _places(run: RunFolder, source: str, content_hash: str) -> list[str]:
+    note = _place_note(content_hash)
+    noted = [os.fsdecode(note.read_bytes())] if note.exists() else []
+    nearby = [folder / Path(source).name for folder in run.path.resolve().parents]
+    return [*noted, *(str(path) for path in nearby if path.exists()), source]
 
 
 def load_from(base: Path, source: str | PathLike[str]) -> Dataset:

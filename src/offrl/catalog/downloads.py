@@ -1,26 +1,31 @@
 """Fetching D4RL's and Minari's own datasets."""
 
-import http.client
+import glob
+import http
 import logging
 import os
 import re
+import shutil
 import urllib.request
 from pathlib import Path
 
+import h5py
 import huggingface_hub
 
 from offrl.catalog import builtin
 from offrl.catalog.cache import cache_folder, cached
+from offrl.code_hash import short_hash
 from offrl.data.formats import d4rl
-from offrl.data.formats.hdf5 import open_hdf5
-from offrl.data.reading import read_dataset
 from offrl.errors import OffrlError
+from offrl.files import DiskFullError, needing_room
 from offrl.progress import progress_bar
 
 D4RL_SERVER = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
 D4RL_MIRROR = "imone/D4RL"
 MINARI_OWNER = "farama-minari"
 _MINARI_ID = re.compile(r"[\w-]+(/[\w-]+)+-v\d+", re.ASCII)
+_LEAVES = re.compile(r"\.\.|\\|:")
+"""In a remote file's name, what could lead out of the dataset's folder."""
 
 
 def _antmaze(maze: str, many_starts: bool, many_goals: bool) -> str:
@@ -57,21 +62,25 @@ def fetch_d4rl(name: str) -> Path:
     path = cache_folder() / "d4rl" / file_name
     url = f"{os.environ.get('OFFRL_D4RL_SERVER', D4RL_SERVER)}/{remote}"
 
-    def from_mirror(target: Path) -> None:
-        huggingface_hub.hf_hub_download(
-            D4RL_MIRROR, file_name, repo_type="dataset", local_dir=target.parent
-        )
+    def from_mirror(folder: Path) -> Path:
+        return _from_hub(D4RL_MIRROR, file_name, folder / "mirror")
 
     def make(target: Path) -> None:
         logger.info("Downloading %s to %s", name, path)
-        reasons = []
-        for source, download in ((D4RL_MIRROR, from_mirror), (url, lambda to: _download(url, to))):
+        reasons, parts = [], _parts_folder(path)
+        sources = {D4RL_MIRROR: from_mirror, url: lambda to: _download(url, to / "server")}
+        for source, download in sources.items():
             try:
-                download(target)
-                with open_hdf5(target):  # a login page can arrive as a success
-                    return
+                if not h5py.is_hdf5(arrived := download(parts)):
+                    arrived.unlink()
+                    raise OffrlError("it sent something else than HDF5, such as a login page")
+            except DiskFullError:
+                raise
             except Exception as error:  # the hub's client raises its HTTP library's own errors
                 reasons.append(f"{source}: {_brief(error)}")
+            else:
+                arrived.rename(target)
+                return shutil.rmtree(parts)
         raise _unavailable(name, reasons, f"{url} as {path}", name.removesuffix("-v2"))
 
     return theirs if theirs.exists() and not path.exists() else cached(path, make)
@@ -85,32 +94,65 @@ def fetch_minari(name: str) -> Path:
 
     def make(target: Path) -> None:
         logger.info("Downloading %s to %s", name, path)
-        mirror = target.with_name("repository")
+        parts = _parts_folder(path)
         try:
-            huggingface_hub.snapshot_download(
-                repository, repo_type="dataset", allow_patterns=f"{inner}/data/*", local_dir=mirror
-            )
-            if not (mirror / inner).exists():
-                raise OffrlError(f"it has no {inner}; check the id at minari.farama.org")
-            (mirror / inner).rename(target)
-            read_dataset(target)
+            listed = huggingface_hub.list_repo_files(repository, repo_type="dataset")
+            files = [x for x in listed if x.startswith(f"{inner}/data/") and not _LEAVES.search(x)]
+            if len(files) < 2:  # its metadata, and its steps
+                raise OffrlError(f"it has no whole {inner}; check the id at minari.farama.org")
+            for file in files:
+                _from_hub(repository, file, parts / file.removeprefix(f"{inner}/"))
+        except DiskFullError:
+            raise
         except Exception as error:  # the hub's client raises its HTTP library's own errors
             place = f"{inner}/data from huggingface.co/datasets/{repository} as {path / 'data'}"
             similar = re.sub(r"-v\d+$", "", inner).replace("/", "-")
             raise _unavailable(name, [f"{repository}: {_brief(error)}"], place, similar) from error
+        parts.rename(target)
 
     return theirs if theirs.exists() and not path.exists() else cached(path, make)
 
 
-def _download(url: str, target: Path) -> None:
-    with urllib.request.urlopen(url, timeout=30) as response, target.open("wb") as file:
-        size = int(response.headers.get("Content-Length", 0))
-        with progress_bar(target.name, size, shown=size > 0) as advance:
-            while block := response.read(2**20):
-                file.write(block)
-                advance(file.tell())
+def _parts_folder(path: Path) -> Path:
+    """Where what has arrived waits for the rest, also from one command to the next."""
+    return path.with_name(f".{path.name}.download")
+
+
+def _from_hub(repository: str, file: str, target: Path) -> Path:
+    """The hub's own client starts an interrupted file from nothing, so it only finds the file."""
+    if target.exists():
+        return target
+    url = huggingface_hub.hf_hub_url(repository, file, repo_type="dataset")
+    return _download(url, target, huggingface_hub.get_hf_file_metadata(url).etag)
+
+
+def _download(url: str, target: Path, version: str | None = None) -> Path:
+    """Carries on from the bytes that have arrived, if the remote file is still the same."""
+    with urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=30) as head:
+        size = int(head.headers.get("Content-Length", 0))
+        version = version or head.headers.get("ETag") or head.headers.get("Last-Modified")
+    partial = target.with_name(f"{target.name}.{short_hash((version, size))}.part")
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    for outdated in set(target.parent.glob(f"{glob.escape(target.name)}.*.part")) - {partial}:
+        outdated.unlink()
+    done = partial.stat().st_size if partial.exists() and version else 0
+    rest = urllib.request.Request(
+        url, headers={"Range": f"bytes={done}-"} if 0 < done < size else {}
+    )
+    with (
+        urllib.request.urlopen(rest, timeout=30) as response,
+        needing_room(target),
+        partial.open("ab" if response.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file,
+        progress_bar(url.rpartition("/")[2], size, shown=size > 2**20) as advance,
+    ):
+        while block := response.read1(2**20):
+            file.write(block)
+            advance(file.tell())
         if file.tell() < size:
-            raise http.client.IncompleteRead(b"", size - file.tell())
+            raise OffrlError(
+                f"it broke off after {file.tell():,} of {size:,} bytes, which are kept"
+            )
+    return partial.replace(target)
 
 
 def _brief(error: Exception) -> str:

@@ -366,14 +366,15 @@ def match(
     from offrl.catalog import data_of_run
     from offrl.cli.printing import print_json, print_match
     from offrl.evaluation import matching
-    from offrl.files import write_atomically
-    from offrl.pages import histograms, render
+    from offrl.files import require_replaceable, write_atomically
+    from offrl.pages import PAGE_MARK, histograms, render
     from offrl.policy import load_policy
     from offrl.runs import RunFolder
 
     folder = RunFolder(run.expanduser())
     policy = load_policy(folder.finished_policy())
-    logs = None if values else data_of_run(folder.record(), data, "The targets are in")
+    require_replaceable(page := folder.path / "match.html", PAGE_MARK)
+    logs = None if values else data_of_run(folder, data, "The targets are in")
     with redirect_stdout(sys.stderr):  # some environments print
         result = matching.match(
             policy,
@@ -386,7 +387,6 @@ def match(
             video=video,
         ).to_dict()
     title = f"{policy.about.algorithm} on {policy.about.layout.origin.name}"
-    page = folder.path / "match.html"
     write_atomically(page, render("match.html", title=title, result=result, histograms=histograms))
     (print_json if json else print_match)(result | {"page": str(page)})
 

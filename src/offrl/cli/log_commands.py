@@ -17,6 +17,7 @@ def import_table(
     actions: str,
     reward: Annotated[str, Parameter(allow_leading_hyphen=True)],
     out: Path,
+    next_observations: str | None = None,
     episode: str | None = None,
     time: str | None = None,
     terminal: str | None = None,
@@ -45,14 +46,16 @@ def import_table(
         A column, or arithmetic over columns, as in "-abs(level - 50) - 0.1 * valve^2".
     out
         The folder for the Minari dataset.
+    next_observations
+        The columns that hold what each action led to; by default those named as next_level is.
     episode
         The columns that identify an episode.
     time
         The column that orders the rows: dates, seconds or a counter. Gaps end episodes.
     terminal
-        The column that flags a true ending, such as a crash.
+        A column, or a test as in "temp > 90", that flags a true ending, such as a crash.
     timeout
-        The column that flags an episode that was stopped but could have gone on.
+        Likewise for an episode that was stopped but could have gone on.
     discrete
         The action is a choice, coded as a whole number.
     reward_timing
@@ -136,7 +139,7 @@ def export(
 
     folder = RunFolder(run.expanduser())
     policy = load_policy(folder.finished_policy())
-    logs = data_of_run(folder.record(), data, "The file is checked on")
+    logs = data_of_run(folder, data, "The file is checked on")
     asked = as_rows(values) if values else None
     print_export(
         exporting.export(policy, file, logs, target_return=target_return, values=asked), file

@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from offrl.errors import printable
-from offrl.runs import Record, RunFolder
+from offrl.records import Record
+from offrl.runs import RunFolder
 
 if TYPE_CHECKING:
     from offrl.study.results import Comparison
@@ -54,6 +55,9 @@ def print_dataset(summary: Record) -> None:
         "steps": f"{summary['steps']:,}",
         "episodes": f"{summary['episodes']:,}: {endings}",
         "mean return": f"{summary['return_mean']:.6g} ± {summary['return_std']:.4g}",
+        "of whole episodes": f"{summary['whole_return_mean']:.6g}"
+        if summary["whole_return_mean"] != summary["return_mean"]
+        else None,
         "returns": _spread(summary["return_quartiles"]),
         "lengths": _spread(summary["length_quartiles"]),
         "observations": f"shape {summary['observation_shape']}",
@@ -168,7 +172,10 @@ def print_comparison(comparison: "Comparison") -> None:
             ]
             table.add_row(printable(method), *cells)
         said = [f"{v.reward}: {v.headline}. {v.detail}" for v in verdicts if v.dataset == dataset]
-        heading = f"{dataset}: {own[0].unit}, mean ± standard deviation [95% interval] over seeds"
+        spread = "[95% interval] over seeds"
+        if own[0].logged is not None:
+            spread = "over seeds [the span of the estimator's 90% intervals]"
+        heading = f"{dataset}: {own[0].unit}, mean ± standard deviation {spread}"
         _show("", heading, table, *said)
     _show("", f"Report: {comparison.folder / 'report.html'}")
 

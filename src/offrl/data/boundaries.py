@@ -1,14 +1,16 @@
 """Where episodes end in a flat log, and whether each ending is true or a time limit."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from offrl.data.blocks import blocks, by_blocks, rows_differ
-from offrl.data.columns import flatten, list_rows, thinned
+from offrl.data.columns import flatten, thinned
 
 SHORTEST_TIME_LIMIT = 50
 """Shorter episodes of equal length are more likely a fixed task than a time limit."""
+FEWEST_ENDINGS = 3
 
 
 class Boundaries(NamedTuple):
@@ -36,8 +38,13 @@ def find(
     terminals: np.ndarray,
     timeouts: np.ndarray | None,
     known_ends: np.ndarray,
+    list_rows: Callable[[np.ndarray], str],
+    joins_terminal_runs: bool = False,
 ) -> Boundaries:
-    """Split on the flags and known ends, correcting only what the observations show is wrong."""
+    """Split on the flags and known ends, correcting only what the observations show is wrong.
+
+    `joins_terminal_runs` is for D4RL's mazes, which flag every step at the goal.
+    """
     notes = []
     seen = flatten(observations)
     declares_timeouts = timeouts is not None
@@ -59,7 +66,9 @@ def find(
         unflagged = breaks & ~ends
         ends = ends | breaks
 
-    within_runs = _within_terminal_runs(terminals, timeouts, goes_on) & ~known_ends
+    runs = terminals & ~timeouts & ~known_ends & np.append(terminals[1:], False)
+    runs &= joins_terminal_runs if goes_on is None else goes_on
+    within_runs = runs & joins_terminal_runs
     offsets = offsets_of(ends & ~within_runs)
     if not declares_timeouts and (at_limit := at_time_limit(offsets)).size:
         terminals, timeouts = terminals.copy(), timeouts.copy()
@@ -72,12 +81,17 @@ def find(
     if (rows := np.flatnonzero(unflagged)).size:
         notes.append(
             f"Unflagged reset after {list_rows(rows)}: the stored next observation is not the "
-            f"following row (row {rows[0] + 1}). Episodes are cut there and count as unfinished."
+            "following row. Episodes are cut there and count as unfinished."
         )
     if (rows := np.flatnonzero(within_runs)).size:
         notes.append(
-            f"Runs of consecutive terminal flags, at {list_rows(rows)}. Each run stays in one "
-            "episode, which ends at its last flag, and does not become one-step episodes."
+            f"Runs of consecutive terminal flags, at {list_rows(rows)}. As in all of D4RL's mazes, "
+            "each run stays in one episode, which ends at its last flag."
+        )
+    elif (rows := np.flatnonzero(runs)).size > terminals[:-1][terminals[1:]].sum() / 2:
+        notes.append(
+            f"Runs of consecutive terminal flags with no reset between, at {list_rows(rows)}. Each "
+            "flag ends an episode. If a run marks only one ending, remove the rows after its first."
         )
     if (rows := np.flatnonzero(false_next & ~terminals)).size:
         notes.append(
@@ -98,14 +112,19 @@ def _breaks(seen: np.ndarray, reached: np.ndarray, ends: np.ndarray) -> np.ndarr
     sample = thinned(seen)
     spread = sample.std(axis=0, dtype=np.float64)
     spread[spread == 0] = 1
+
+    def gap(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return (np.abs(first - second) / spread).max(axis=1, initial=0)
+
     breaks = np.zeros(len(seen), bool)
     differing = np.flatnonzero(rows_differ(reached[:-1], seen[1:]))
     parts = np.array_split(differing, len(blocks(seen)))
-    gaps = np.concatenate([(np.abs(reached[x] - seen[x + 1]) / spread).max(axis=1) for x in parts])
+    gaps = np.concatenate([gap(reached[x], seen[x + 1]) for x in parts])
     tolerance = 1e-3
     if ((gaps > tolerance) & ~ends[differing]).sum() > (~ends).sum() / 2:
-        # Measured twice, or shuffled: only a gap far beyond one step's change is a break.
-        tolerance = 3 * np.median((np.abs(thinned(reached) - sample) / spread).max(axis=1))
+        unrelated = np.median(gap(sample, np.random.default_rng(0).permutation(sample)))
+        if np.median(gaps) < unrelated / 3:  # not shuffled, but measured twice
+            tolerance = 3 * np.median(gap(thinned(reached), sample))
     breaks[differing] = (gaps > tolerance) | (ends[differing] & (gaps > 1e-3))
     return breaks
 
@@ -126,17 +145,30 @@ def _moves_smoothly(seen: np.ndarray, ends: np.ndarray) -> np.ndarray | None:
     return np.append(by_blocks(is_near, seen[:-1], seen[1:]), False)
 
 
-def _within_terminal_runs(
-    terminals: np.ndarray, timeouts: np.ndarray, goes_on: np.ndarray | None
+def evident_endings(
+    features: Iterable[np.ndarray], ends: np.ndarray, candidates: np.ndarray
 ) -> np.ndarray:
-    """Terminal rows that another follows with no reset between, as at a maze's goal."""
-    if terminals.all():
-        return np.zeros_like(terminals)  # a log of single decisions
-    followed = terminals & ~timeouts & np.append(terminals[1:], False)
-    if goes_on is not None:
-        return followed & goes_on
-    # With nothing to go by, a lone one-step episode is believable, and several in a row are not.
-    return followed & (np.append(followed[1:], False) | np.append(False, followed[:-1]))
+    """The `candidates`, which are last rows, if they reach what no episode ever went on from.
+
+    That is a goal or a failure, and no accident of logging. Each feature has a value per step.
+    """
+    candidates = np.setdiff1d(candidates, at_time_limit(offsets_of(ends)))
+    lengths = np.diff(offsets_of(ends))
+    if len(candidates) < FEWEST_ENDINGS or np.ptp(lengths) == 0 or np.median(lengths) < 5:
+        return candidates[:0]
+    for column in features:
+        centred = column - np.median(thinned(column))
+        for values in (centred, -centred, np.abs(centred)):
+            if (values[~ends] >= np.median(values[candidates])).sum() < len(candidates):
+                return candidates
+    return candidates[:0]
+
+
+def endings_note(count: int, option: str) -> str:
+    return (
+        f"{count:,} episodes stop at a reward or in a state that others hardly ever go on from, so "
+        f"they count as true endings. If they are not, give {option}."
+    )
 
 
 def at_time_limit(offsets: np.ndarray) -> np.ndarray:

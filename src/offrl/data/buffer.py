@@ -58,6 +58,7 @@ class Buffer(eqx.Module):
     eligible: Int[Array, " row"]
     eligible_count: Int[Array, ""]
     """Batches are drawn from the rows in this much of `eligible`; the rest is padding."""
+    is_eligible: Bool[Array, " step"]
     horizon: int = eqx.field(static=True)
     frame_moments: tuple[Array, Array] | None = None
     stack: int = eqx.field(static=True, default=1)
@@ -89,6 +90,7 @@ class Buffer(eqx.Module):
             returns_to_go=column(returns_to_go(data, rewards), np.float32),
             eligible=column(np.flatnonzero(eligible), np.int32),
             eligible_count=jnp.int32(eligible.sum()),
+            is_eligible=column(eligible, bool),
             horizon=int(data.lengths.max()),
             frame_moments=moments if data.has_frames else None,
             stack=stack,
@@ -137,12 +139,19 @@ class Buffer(eqx.Module):
         )
 
     def stretches(self, size: int, length: int, *, key: PRNGKeyArray) -> Stretches:
-        """Each lies anywhere around a drawn row, so that first steps are not seen less."""
+        """Each lies anywhere around a drawn row, so that first steps are not seen less.
+
+        Rows that are held out, or lead nowhere, are not real, and no return runs into them.
+        """
         anchors = self.draw(size, key)
         before = jax.random.randint(jax.random.fold_in(key, 1), (size,), 0, length)
         rows = (anchors - before)[None] + jnp.arange(length)[:, None]
         inside = rows.clip(self.first_rows(anchors)[None], self.last_rows[anchors][None])
-        return Stretches(self.transitions_at(inside), inside == rows)
+        steps = self.transitions_at(inside)
+        goes_on = steps.continues * self.is_eligible[inside + steps.continues.astype(jnp.int32)]
+        return Stretches(
+            steps._replace(continues=goes_on), (inside == rows) & self.is_eligible[inside]
+        )
 
     def windows(
         self, size: int, context: int, *, key: PRNGKeyArray, with_goals: bool = False
@@ -227,10 +236,15 @@ def largest_return(data: Dataset, rewards: np.ndarray) -> float:
 
 
 def has_target(data: Dataset, rewards: np.ndarray) -> np.ndarray:
-    """The rows that a value learner can back up: terminal, or with a known next state.
+    """The rows that a value learner can back up: terminal, or with a known next state."""
+    data.require_order()
+    return ~data.leads_nowhere | sole_rewards(data, rewards)
 
-    A last step that holds its episode's only reward is kept regardless, with its own observation
-    standing in for the next, since leaving it out would erase the reward.
+
+def sole_rewards(data: Dataset, rewards: np.ndarray) -> np.ndarray:
+    """The steps that lead nowhere but hold their episode's only reward.
+
+    Leaving them out would erase that reward, so they are kept, with nothing to follow.
     """
-    sole_reward = (rewards != 0) & data.per_row(data.per_episode(rewards != 0) == 1)
-    return ~data.leads_nowhere | sole_reward
+    is_only = data.per_row(data.per_episode(rewards != 0) == 1)
+    return data.leads_nowhere & (rewards != 0) & is_only

@@ -72,6 +72,14 @@ def require_rows(steps: int, **arrays: np.ndarray) -> None:
             )
 
 
+def size_as_numbers(shape: tuple[int, ...], dtype: np.dtype) -> int:
+    """The bytes that a stored array will take: small types are widened, and a step has indices."""
+    if is_frame(shape[1:], dtype):
+        return math.prod(shape)
+    widened = max(dtype.itemsize, 4 if np.can_cast(dtype, np.float32) else 8)
+    return math.prod(shape) * (widened if len(shape) > 1 else max(widened, 16))
+
+
 def require_size(name: str, size: int) -> None:
     if size > LARGEST_ARRAY_BYTES:
         raise OffrlError(

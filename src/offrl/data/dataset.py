@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.data import boundaries
+from offrl.data import boundaries, order
 from offrl.data.blocks import joined, rows_differ
-from offrl.data.columns import as_flags, as_numbers, as_scalars, list_rows, require_rows
+from offrl.data.columns import as_flags, as_numbers, as_scalars, flatten, list_rows, require_rows
 from offrl.data.frames import is_frame
 from offrl.data.hindsight import Example
 from offrl.errors import OffrlError, require_count
@@ -42,7 +42,7 @@ class Origin:
     reward_limit: float | None = None
     """The logged rewards are the environment's, clipped to this either way."""
     is_maze: bool = False
-    """It pays 1 at a maze's goal, though it names no environment that we have."""
+    """It is D4RL's AntMaze, which names no environment that we have."""
     targets: tuple[int, ...] = ()
     """Episodes that are there only to be matched, and are never trained on."""
     endless: bool = False
@@ -77,7 +77,7 @@ class Dataset:
     source: str | None = None
     """The path or name that loads it again."""
     table_rows: np.ndarray | None = None
-    """If it was imported, the row of the table that each of `states` came from."""
+    """The row that each of `states` came from, if it was imported or reading moved rows."""
 
     @classmethod
     def from_arrays(
@@ -100,46 +100,8 @@ class Dataset:
         Actions are continuous unless `discrete` is set. With `copy=False` the dataset may keep the
         arrays themselves, which must then never change.
         """
-        earned = as_scalars("rewards", rewards)
-        steps = len(earned)
-        if steps == 0:
-            raise OffrlError("There are no steps: 'rewards' is empty.")
-        taken = _as_actions(actions, discrete, copy)
-        seen = as_numbers("observations", observations, copy=copy)
-        flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
-        ended, timed_out, known = (
-            np.zeros(steps, bool) if values is None else as_flags(name, values)
-            for name, values in flags.items()
-        )
-        require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out, episode_ends=known)
-
-        reached = None
-        flagged = boundaries.offsets_of(ended | timed_out | known)
-        if next_observations is not None:
-            reached = as_numbers("next_observations", next_observations, copy=False)
-        elif len(seen) == steps + len(flagged) - 1:
-            seen, reached = np.delete(seen, _final_rows(flagged), 0), _without_first(seen, flagged)
-        require_rows(steps, observations=seen)
-        if reached is not None and reached.shape != seen.shape:
-            raise OffrlError(
-                f"'next_observations' has shape {reached.shape}, 'observations' {seen.shape}."
-            )
-
-        # Pixels are no measure of how far a step went, so frames are cut by their flags alone.
-        clues = (seen[:, 0, :0], None) if is_frame(seen.shape[1:], seen.dtype) else (seen, reached)
-        cuts = boundaries.find(*clues, ended, None if timeouts is None else timed_out, known)
-        states, next_rows = _link(seen, reached, cuts)
-        return cls(
-            states=states,
-            next_rows=next_rows,
-            actions=taken,
-            rewards=earned,
-            terminals=cuts.terminals,
-            timeouts=cuts.timeouts,
-            offsets=cuts.offsets,
-            discrete=discrete,
-            notes=cuts.notes,
-        )
+        given = observations, actions, rewards, terminals, timeouts, next_observations, episode_ends
+        return from_rows(*given, discrete=discrete, copy=copy)
 
     @classmethod
     def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
@@ -244,14 +206,42 @@ class Dataset:
         return ~self.cut_short
 
     @property
+    def is_unordered(self) -> bool:
+        """Its rows were not shown to follow each other, so none is known to lead anywhere."""
+        return self.steps > self.episodes and bool((self.next_rows == UNKNOWN).all())
+
+    @property
+    def is_loose(self) -> bool:
+        """It is transitions in no order, such as a replay buffer's samples, and not episodes."""
+        alone = self.unfinished & (self.lengths == 1) & (self.next_rows[self.last_rows] != UNKNOWN)
+        return bool(alone.sum() >= max(10, self.episodes / 10))
+
+    def require_order(self) -> None:
+        if self.is_unordered:
+            raise OffrlError(
+                f"{self.origin.name} can only be cloned, with bc and the dense reward. "
+                + order.NOT_IN_ORDER
+                + order.way_out(is_table=bool(self.origin.observation_names))
+            )
+
+    def require_episodes(self, need: str) -> None:
+        """Refuse data in which returns and histories mean nothing."""
+        self.require_order()
+        if self.is_loose:
+            raise OffrlError(
+                f"{need} needs whole episodes, but {self.origin.name} holds single transitions: "
+                "the next observations are not the following rows. Put the rows in order, or use "
+                "bc or a value learner such as iql, with the dense reward and an environment."
+            )
+
+    @property
     def returns(self) -> np.ndarray:
         return self.per_episode(self.rewards)
 
     def rows_text(self, rows: np.ndarray) -> str:
         """Rows as the user knows them."""
-        if self.table_rows is None:
-            return list_rows(rows)
-        return list_rows(self.table_rows[rows], "table row")
+        numbers = rows if self.table_rows is None else self.table_rows[rows]
+        return list_rows(numbers, "table row" if self.origin.observation_names else "row")
 
     def columns_text(self, kind: str, columns: ArrayLike) -> str:
         """Observation or action columns, by name if they have one."""
@@ -266,8 +256,16 @@ class Dataset:
         rows = slice(self.offsets[number], self.offsets[number + 1])
         return Example(self.states[rows], self.actions[rows], self.rewards[rows])
 
-    def only(self, episodes: np.ndarray) -> "Dataset":
-        """The episodes that a mask picks."""
+    def only(self, episodes: ArrayLike) -> "Dataset":
+        """The episodes that a Boolean mask picks."""
+        episodes = np.asarray(episodes)
+        if episodes.dtype != bool or episodes.shape != (self.episodes,):
+            raise OffrlError(
+                f"only takes a Boolean mask with one value for each of the {self.episodes:,} "
+                f"episodes, not {episodes.dtype} of shape {episodes.shape}."
+            )
+        if not episodes.any():
+            raise OffrlError("The mask picks no episode.")
         rows = np.flatnonzero(self.per_row(episodes))
         kept = np.concatenate([rows, self.next_rows[rows][self.next_rows[rows] >= self.steps]])
         places = np.full(len(self.states) + 1, UNKNOWN)  # so that UNKNOWN itself stays
@@ -341,6 +339,85 @@ class Episode:
         return cls(seen, taken, earned, terminated, truncated)
 
 
+def from_rows(
+    observations: ArrayLike,
+    actions: ArrayLike,
+    rewards: ArrayLike,
+    terminals: ArrayLike | None = None,
+    timeouts: ArrayLike | None = None,
+    next_observations: ArrayLike | None = None,
+    episode_ends: ArrayLike | None = None,
+    *,
+    discrete: bool = False,
+    copy: bool = False,
+    joins_terminal_runs: bool = False,
+) -> Dataset:
+    """`Dataset.from_arrays`, with what only a reader can know of a file."""
+    earned = as_scalars("rewards", rewards)
+    steps = len(earned)
+    if steps == 0:
+        raise OffrlError("There are no steps: 'rewards' is empty.")
+    taken = _as_actions(actions, discrete, copy)
+    seen = as_numbers("observations", observations, copy=copy)
+    flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
+    ended, timed_out, known = (
+        np.zeros(steps, bool) if values is None else as_flags(name, values)
+        for name, values in flags.items()
+    )
+    require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out, episode_ends=known)
+
+    reached = None
+    flagged = boundaries.offsets_of(ended | timed_out | known)
+    if next_observations is not None:
+        reached = as_numbers("next_observations", next_observations, copy=False)
+    elif len(seen) == steps + len(flagged) - 1:
+        seen, reached = np.delete(seen, _final_rows(flagged), 0), _without_first(seen, flagged)
+    require_rows(steps, observations=seen)
+    if reached is not None and reached.shape != seen.shape:
+        raise OffrlError(
+            f"'next_observations' has shape {reached.shape}, 'observations' {seen.shape}."
+        )
+
+    has_frames = is_frame(seen.shape[1:], seen.dtype)
+    rows, notes = order.real_steps(seen, reached, earned, ended | timed_out | known, list_rows)
+    if rows is not None:
+        seen, taken, earned, ended, timed_out, known = (
+            joined([each[rows]]) for each in (seen, taken, earned, ended, timed_out, known)
+        )
+        reached = None if reached is None else reached[rows]
+
+    def place(found: np.ndarray) -> str:
+        return list_rows(found if rows is None else rows[found])
+
+    if terminals is None and not has_frames and known.any():
+        outcomes = [earned, *flatten(seen if reached is None else reached).T]
+        candidates = np.flatnonzero(known & ~timed_out)
+        if (found := boundaries.evident_endings(outcomes, known | timed_out, candidates)).size:
+            ended[found] = True
+            notes.append(boundaries.endings_note(len(found), "'terminals' with all values 0"))
+    # Pixels are no measure of how far a step went, so frames are cut by their flags alone.
+    clues = (seen[:, 0, :0], None) if has_frames else (seen, reached)
+    declared = None if timeouts is None else timed_out
+    cuts = boundaries.find(*clues, ended, declared, known, place, joins_terminal_runs)
+    states, next_rows = link(seen, reached, cuts.offsets, cuts.false_next)
+    if reached is None and not has_frames:
+        ends = next_rows == UNKNOWN
+        if not order.in_order([seen, taken, earned], ends, has_ids=bool(known.any())):
+            next_rows[:] = UNKNOWN
+    return Dataset(
+        states=states,
+        next_rows=next_rows,
+        actions=taken,
+        rewards=earned,
+        terminals=cuts.terminals,
+        timeouts=cuts.timeouts,
+        offsets=cuts.offsets,
+        discrete=discrete,
+        notes=(*notes, *cuts.notes),
+        table_rows=None if rows is None else np.append(rows, rows[next_rows >= len(rows)]),
+    )
+
+
 def _as_actions(actions: ArrayLike, discrete: bool, copy: bool = True) -> np.ndarray:
     if not discrete:
         return as_numbers("actions", actions, copy=copy)
@@ -360,16 +437,16 @@ def _without_first(states: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return np.delete(states, _final_rows(offsets) - np.diff(offsets), 0)
 
 
-def _link(
-    seen: np.ndarray, reached: np.ndarray | None, cuts: boundaries.Boundaries
+def link(
+    seen: np.ndarray, reached: np.ndarray | None, offsets: np.ndarray, unusable: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """`states` and `next_rows`, storing a next observation only if it is not the next row."""
     next_rows = np.arange(1, len(seen) + 1)
-    next_rows[cuts.offsets[1:] - 1] = UNKNOWN
+    next_rows[offsets[1:] - 1] = next_rows[unusable] = UNKNOWN
     if reached is None:
         return seen, next_rows
     apart = next_rows == UNKNOWN
     apart[:-1] |= rows_differ(reached[:-1], seen[1:])
-    apart &= ~cuts.false_next
+    apart &= ~unusable
     next_rows[apart] = len(seen) + np.arange(apart.sum())
     return joined([seen, reached[apart]]), next_rows

@@ -12,6 +12,8 @@ SETTLING_STEPS = 4
 """A start from rest is a jolt of its own, so jumps are looked for after this many steps."""
 JUMP = 12
 """A surprise this many times a column's 95th percentile looks like a reset."""
+LEAP = 4
+"""Times the largest of the steps just before."""
 MOST_COLUMNS = 64
 """Wider observations are not regressed on."""
 CODE_DISTANCE = 5
@@ -23,24 +25,56 @@ LEAST_VARIETY = 0.05
 
 
 def unflagged_resets(data: Dataset) -> Iterator[str]:
-    """With next observations stored, reading has found them already."""
+    """Reading finds those that stored next observations show, but not ones copied from the rows."""
     is_followed = data.next_rows == np.arange(1, data.steps + 1)
     inside = np.flatnonzero(is_followed & (data.timesteps >= SETTLING_STEPS))
     if len(inside) < 20:
         return
     states = flatten(data.states)
-    jumps = _jumps(_surprises(data, inside), inside, thinned(states).std(axis=0, dtype=float))
+    spreads = thinned(states).std(axis=0, dtype=float)
+    jumps = _jumps(_surprises(data, inside), inside, spreads)
     rows = np.unique(np.concatenate(jumps))
     # The step after a reset surprises too. So does the return from a glitch, which is no reset.
     there, back = (states[np.minimum(rows + n, len(states) - 1)] - states[rows] for n in (1, 2))
     is_glitch = np.abs(back).max(axis=1) < np.abs(there).max(axis=1) / 10
-    if (rows := rows[(np.diff(rows, prepend=-9) > 2) & ~is_glitch]).size:
+    rows = rows[(np.diff(rows, prepend=-9) > 2) & ~is_glitch]
+    if rows.size:
+        rows = rows[~_is_commanded(data, rows, inside) & _is_no_impact(data, rows, inside)]
+    if rows.size:
         columns = np.flatnonzero([np.isin(own, rows).any() for own in jumps])
         yield (
             f"Possible unflagged reset after {data.rows_text(rows)}: "
             f"{data.columns_text('observation', columns)} jumped far from where the steps before "
             "were leading. If an episode ends there, flag it as a timeout."
         )
+
+
+def _is_commanded(data: Dataset, rows: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Per row, whether an action that is usually held, such as a set point, has just moved."""
+    actions = flatten(data.actions).astype(float, copy=False)
+    sample, spread = thinned(inside), thinned(actions).std(axis=0)
+    usual = np.quantile(np.abs(actions[sample] - actions[sample - 1]), 0.8, axis=0)
+    recent = rows[:, None] - np.arange(SETTLING_STEPS)
+    moves = np.abs(actions[recent] - actions[recent - 1]).max(axis=1)
+    return ((moves > 5 * usual) & (usual < spread / 4)).any(axis=1)
+
+
+def _is_no_impact(data: Dataset, rows: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """Per row, whether it lands near a start, or slow columns leap. An impact moves only speeds."""
+    states, sample = flatten(data.states), thinned(inside)
+    spread = thinned(states).std(axis=0, dtype=float)
+    spread[spread == 0] = np.nan
+    pace = np.quantile(np.abs(states[sample + 1] - states[sample]), 0.95, axis=0) / spread
+    is_slow = pace <= np.nanmedian(pace)
+    before = rows[:, None] - np.arange(1, SETTLING_STEPS)
+    lately = np.abs(states[before + 1] - states[before]).max(axis=1)
+    leaps = np.abs(states[rows + 1] - states[rows]) > np.maximum(LEAP * lately, spread / 2)
+    starts = states[thinned(data.offsets[:-1], 100)]
+    was, lands = (
+        np.min([np.nansum(np.abs(states[x] - start) / spread, axis=1) for start in starts], axis=0)
+        for x in (rows, rows + 1)
+    )
+    return (lands < was / 2) | (leaps[:, is_slow].mean(axis=1) > 0.2) | (states.shape[1] <= 2)
 
 
 def _surprises(data: Dataset, rows: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
@@ -97,22 +131,25 @@ def _jumps(
 def error_codes(data: Dataset) -> Iterator[str]:
     """Values such as −999, which lie far from all others however often they come."""
     for kind, logged in (("observation", data.observations), ("action", data.actions)):
+        found = {}
         for column, values in enumerate(map(np.ascontiguousarray, flatten(logged).T)):
             for end in (values.min(), values.max()):
                 rest = values[values != end]
                 if len(np.unique(thinned(rest, 2000))) < 20 or len(rest) < len(values) / 2:
                     continue
                 if max(rest.min() - end, end - rest.max()) > CODE_DISTANCE * np.ptp(rest):
-                    yield (
-                        f"Error code? {data.columns_text(kind, column)} is {end:g} at "
-                        f"{data.rows_text(np.flatnonzero(values == end))}, and otherwise from "
-                        f"{rest.min():g} to {rest.max():g}. If it means a missing value, empty it."
+                    found[column] = (
+                        f"is {end:g} at {data.rows_text(np.flatnonzero(values == end))}, and "
+                        f"otherwise from {rest.min():g} to {rest.max():g}"
                     )
+        if found:
+            line = _in_one_line(data, kind, found)
+            yield f"Error code? {line} If it means a missing value, empty it."
 
 
 def stuck_sensors(data: Dataset) -> Iterator[str]:
     """Columns that repeat a value for far longer than their other runs would ever suggest."""
-    is_first = data.timesteps == 0
+    is_first, found = data.timesteps == 0, {}
     for column, values in enumerate(map(np.ascontiguousarray, flatten(data.observations).T)):
         if (changes := values[1:] != values[:-1]).sum() > len(values) - SHORTEST_STUCK_RUN:
             continue
@@ -125,11 +162,22 @@ def stuck_sensors(data: Dataset) -> Iterator[str]:
         usual = np.quantile(lengths, 0.9)
         if (runs := np.flatnonzero(lengths >= SHORTEST_STUCK_RUN * usual)).size:
             longest = runs[lengths[runs].argmax()]
-            yield (
-                f"Stuck sensor? {data.columns_text('observation', column)} stops changing at "
-                f"{data.rows_text(starts[runs])}, at worst on {values[starts[longest]]:g} for "
-                f"{lengths[longest]:,} steps. Remove such stretches unless it was really at rest."
+            found[column] = (
+                f"stops changing at {data.rows_text(starts[runs])}, at worst on "
+                f"{values[starts[longest]]:g} for {lengths[longest]:,} steps"
             )
+    if found:
+        yield (
+            f"Stuck sensor? {_in_one_line(data, 'observation', found)} Remove such stretches "
+            "unless it was really at rest."
+        )
+
+
+def _in_one_line(data: Dataset, kind: str, findings: dict[int, str]) -> str:
+    """The first column's finding in full, and the names of the other columns that have one."""
+    first, *others = findings
+    alike = f" Likewise {data.columns_text(kind, others)}." if others else ""
+    return f"{data.columns_text(kind, first)} {findings[first]}.{alike}"
 
 
 def uniform_actions(data: Dataset) -> Iterator[str]:

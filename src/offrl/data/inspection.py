@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.data import faults
+from offrl.data import faults, order
 from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten, list_rows, thinned
 from offrl.data.dataset import Dataset
@@ -34,6 +34,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "cut_short": int(data.cut_short.sum()),
         "steps_without_next_observation": int(data.leads_nowhere.sum()),
         "return_mean": float(returns.mean()),
+        "whole_return_mean": float(returns[data.whole].mean()),
         "rewarded_share": float((returns > 0).mean()),
         "return_std": float(returns.std()),
         "return_quartiles": np.quantile(returns, [0, 0.25, 0.5, 0.75, 1]).tolist(),
@@ -62,7 +63,18 @@ def _findings(data: Dataset) -> Iterator[str]:
         for check in (faults.error_codes, faults.unflagged_resets, faults.stuck_sensors):
             yield from check(data)
     yield from faults.uniform_actions(data)
-    if (short := np.flatnonzero(data.cut_short)).size:
+    if data.is_unordered:
+        way_out = order.way_out(is_table=bool(data.origin.observation_names))
+        yield (
+            f"{order.NOT_IN_ORDER} So none is taken to lead to another, and only bc can learn from "
+            f"them.{way_out}"
+        )
+    elif data.is_loose:
+        yield (
+            "These are single transitions, each with its own next observation, and not episodes. "
+            "They have no returns, so only bc and the value learners can learn from them."
+        )
+    elif (short := np.flatnonzero(data.cut_short)).size:
         use = (
             "They hold most of the data, so their returns are used as they are."
             if data.whole.all()
@@ -73,9 +85,10 @@ def _findings(data: Dataset) -> Iterator[str]:
             + use
         )
     # A table's episodes nearly always end so, and nothing is amiss.
-    if (lost := np.flatnonzero(data.leads_nowhere)).size and data.table_rows is None:
+    is_expected = data.origin.observation_names or data.is_unordered
+    if (lost := np.flatnonzero(data.leads_nowhere)).size and not is_expected:
         yield (
-            f"No next observation for {list_rows(lost)}. They count towards returns and are "
+            f"No next observation for {data.rows_text(lost)}. They count towards returns and are "
             "cloned, but value learners cannot back them up."
         )
     for name, values in (("observation", data.observations), ("action", data.actions)):
@@ -85,10 +98,24 @@ def _findings(data: Dataset) -> Iterator[str]:
         if (constant := np.flatnonzero(columns.min(axis=0) == columns.max(axis=0))).size:
             fate = "Networks never see them." if name == "observation" else "Policies repeat them."
             yield f"Constant {name} values in {data.columns_text(name, constant)}. {fate}"
-    if not data.discrete and by_blocks(lambda x: x == np.round(x), data.actions).all():
-        yield "All actions are whole numbers. Not being declared discrete, they are continuous."
-    if data.rewards.min() == data.rewards.max() and not data.terminals.any():
+    yield from _whole_number_actions(data)
+    # A constant reward still pays for a long episode, or a short one, unless it is 0.
+    lengths_count = data.rewards[0] != 0 and data.terminals.any() and np.ptp(data.lengths) > 0
+    if data.rewards.min() == data.rewards.max() and not lengths_count:
         yield f"Every reward is {data.rewards[0]:g}, so no behaviour is better than another."
+
+
+def _whole_number_actions(data: Dataset) -> Iterator[str]:
+    actions = flatten(data.actions)
+    is_whole = by_blocks(lambda x: x == np.round(x), actions).all(axis=0)
+    if (
+        not data.discrete
+        and (columns := np.flatnonzero(is_whole & (np.ptp(actions, axis=0) > 0))).size
+    ):
+        yield (
+            f"Only whole numbers in action {data.columns_text('action', columns)}. Not being "
+            "declared discrete, they are continuous, so a policy may answer with a value between."
+        )
 
 
 def _possible_range(name: str, values: np.ndarray) -> Range:
@@ -113,14 +140,27 @@ def _outliers(data: Dataset, allowed: Callable[[str, np.ndarray], Range]) -> Ite
         low, high = allowed(name, flatten(typical))
         low, high = np.maximum(low, -LARGEST_VALUE), np.minimum(high, LARGEST_VALUE)
         least, most = columns.min(axis=0, initial=np.inf), columns.max(axis=0, initial=-np.inf)
-        for column in np.flatnonzero((least < low) | (most > high))[:5]:
+        strays = {}
+        for column in np.flatnonzero((least < low) | (most > high)):
             own = columns[:, column]
             found = np.flatnonzero((own < low[column]) | (own > high[column]))
+            if rows is not None or allowed is _possible_range or not _is_start_up(data, found):
+                strays[column] = found
+        if strays:
+            (column, found), *others = strays.items()
             kind = name.removesuffix("s")
             place = "" if kind == "reward" else f" in {data.columns_text(kind, column)}"
+            alike = f" Likewise {data.columns_text(kind, [*strays][1:])}." if others else ""
             yield (
                 f"Extreme {name!r}{place}, at "
                 f"{data.rows_text(found if rows is None else rows[found])}: "
                 f"{columns[found[0], column]:g}, where the median is "
-                f"{np.median(thinned(flatten(typical)[:, column])):g}."
+                f"{np.median(thinned(flatten(typical)[:, column])):g}.{alike}"
             )
+
+
+def _is_start_up(data: Dataset, rows: np.ndarray) -> bool:
+    """Whether these rows are only the first steps of most episodes, which no glitch would pick."""
+    episodes = np.searchsorted(data.offsets, rows, "right") - 1
+    is_early = (rows - data.offsets[episodes] <= faults.SETTLING_STEPS).all()
+    return bool(is_early and len(np.unique(episodes)) > max(1, data.episodes / 2))

@@ -8,7 +8,7 @@ import h5py
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d3rlpy, d4rl, dqn_replay, minari, npz, trajectories
 from offrl.data.formats.hdf5 import open_hdf5
-from offrl.errors import OffrlError, prefixed
+from offrl.errors import OffrlError, prefixed, printable
 
 
 def read_dataset(path: Path, replay_steps: int = dqn_replay.DEFAULT_STEPS) -> Dataset:
@@ -26,10 +26,10 @@ def read_dataset(path: Path, replay_steps: int = dqn_replay.DEFAULT_STEPS) -> Da
             data = trajectories.read(path)
         elif h5py.is_hdf5(path):
             with open_hdf5(path) as file:
-                data = d3rlpy.read(file) if d3rlpy.recognises(file) else d4rl.read(file)
+                data = d3rlpy.read(file) if d3rlpy.recognises(file) else d4rl.read(file, path.stem)
         else:
             raise OffrlError(
                 "not a format that offrl reads: HDF5, .npz, .pkl or a Minari folder. A table goes "
                 "through `offrl import` first."
             )
-        return replace(data, origin=d4rl.origin_of(path.stem))
+        return replace(data, origin=d4rl.origin_of(printable(path.stem), data))

@@ -10,11 +10,13 @@ from offrl.errors import OffrlError, unknown_name
 
 SCHEMES = {
     "dense": "the logged reward",
-    "sparse": "1 on every step whose running sum exceeds the threshold",
+    "sparse": "1 on each step whose running sum exceeds the threshold, if the return does too",
     "sparse-final": "1 on the last step of an episode whose return exceeds the threshold",
     "delayed": "the episode's whole return, on its last step",
 }
 THRESHOLD_PERCENTILE = 75
+MOST_FALLING_BACK = 0.1
+"""Of the episodes that pass the threshold. If more end below it, passing is no achievement."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,21 @@ class RewardScheme:
     threshold: float | None = None
     limit: float | None = None
     """What the logged rewards were clipped to, and so the environment's are too."""
+    steps_cost: bool = False
+    """Running sums fall, so only an episode's end shows whether it is above the threshold."""
 
     @classmethod
     def fit(cls, name: str, data: Dataset) -> "RewardScheme":
         """The scheme `name`, with its threshold taken from the returns in `data`."""
         if name not in SCHEMES:
             raise unknown_name("reward", name, SCHEMES)
+        if name != "dense":
+            data.require_episodes(f"The {name} reward")
         if not name.startswith("sparse"):
             return cls(name, limit=data.origin.reward_limit)
         # The very sums that `pay` compares, so that rounding cannot split a tie.
-        returns = data.running_sum(data.rewards)[data.last_rows][data.whole]
+        totals = data.running_sum(data.rewards)
+        returns = totals[data.last_rows][data.whole]
         threshold = np.percentile(returns, THRESHOLD_PERCENTILE)
         if threshold >= returns.max():  # a tie at the top would leave nothing to reward
             lower = returns[returns < returns.max()]
@@ -42,7 +49,9 @@ class RewardScheme:
                     f"returns, but every return is {returns[0]:g}. Use 'dense' or 'delayed'."
                 )
             threshold = (lower.max() + returns.max()) / 2
-        return cls(name, float(threshold), data.origin.reward_limit)
+        passes = np.maximum.reduceat(totals, data.offsets[:-1])[data.whole] > threshold
+        steps_cost = threshold < 0 or np.mean(returns[passes] <= threshold) > MOST_FALLING_BACK
+        return cls(name, float(threshold), data.origin.reward_limit, bool(steps_cost))
 
     @property
     def is_binary(self) -> bool:
@@ -51,11 +60,13 @@ class RewardScheme:
     def pay(self, reward: Any, total: Any, last: np.ndarray | bool, arrays: Any = np) -> Any:
         """What steps earn, given their dense reward and its running `total`, that step included.
 
-        `arrays` is NumPy, or JAX's copy of it.
+        An episode is taken to end above the threshold once it has passed it, as those that a policy
+        copies did. `arrays` is NumPy, or JAX's copy of it.
         """
         if self.threshold is None:
             return reward if self.name == "dense" else arrays.where(last, total, 0.0)
-        return arrays.where((total > self.threshold) & (last | (self.name == "sparse")), 1.0, 0.0)
+        pays_early = self.name == "sparse" and not self.steps_cost
+        return arrays.where((total > self.threshold) & (last | pays_early), 1.0, 0.0)
 
     def as_logged(self, rewards: Any) -> Any:
         return rewards if self.limit is None else rewards.clip(-self.limit, self.limit)
@@ -63,10 +74,25 @@ class RewardScheme:
     def over_episode(self, rewards: np.ndarray) -> np.ndarray:
         """What each step of one whole episode earns, given the environment's rewards."""
         logged = self.as_logged(rewards)
-        return self.pay(logged, logged.cumsum(), np.arange(len(logged)) == len(logged) - 1)
+        totals = logged.cumsum()
+        paid = self.pay(logged, totals, np.arange(len(logged)) == len(logged) - 1)
+        return paid if self.threshold is None else paid * (totals[-1] > self.threshold)
 
     def relabel(self, data: Dataset) -> np.ndarray:
         """The reward of every row of `data` under this scheme."""
-        last = np.zeros(data.steps, bool)
+        last, totals = np.zeros(data.steps, bool), data.running_sum(data.rewards)
         last[data.last_rows] = True
-        return self.pay(data.rewards, data.running_sum(data.rewards), last)
+        paid = self.pay(data.rewards, totals, last)
+        return paid if self.threshold is None else paid * data.per_row(self._succeed(data, totals))
+
+    def withheld(self, data: Dataset) -> int:
+        """How many steps are above the threshold where the scheme looks, and yet earn nothing."""
+        if self.threshold is None:
+            return 0
+        totals = data.running_sum(data.rewards)
+        above = (totals if self.name == "sparse" else totals[data.last_rows]) > self.threshold
+        return int(above.sum() - self.relabel(data).sum())
+
+    def _succeed(self, data: Dataset, totals: np.ndarray) -> np.ndarray:
+        """Where steps cost, an episode that was cut short only seems to be a good one."""
+        return (totals[data.last_rows] > self.threshold) & (data.whole | (not self.steps_cost))

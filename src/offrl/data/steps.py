@@ -89,7 +89,7 @@ class Steps(NamedTuple):
             states,
             actions,
             indices(np.where(data.next_rows == UNKNOWN, np.arange(data.steps), data.next_rows)),
-            data.terminals,
+            joined([data.terminals | data.leads_nowhere]),  # no step may bootstrap from itself
             indices(data.timesteps),
             indices(data.per_row(data.last_rows)),
         )

@@ -33,7 +33,10 @@ _MAZE = re.compile(r"(Ant|Point)Maze_(?!.*Dense)")
 # The ids that each optional package registers, and the extra that installs it.
 _PROVIDERS = {
     "ale_py": (re.compile(r"ALE/|\w+NoFrameskip-"), "atari"),
-    "gymnasium_robotics": (re.compile(r"(Ant|Point)Maze_"), "robotics"),
+    "gymnasium_robotics": (
+        re.compile(r"(Ant|Point)Maze_|AdroitHand|FrankaKitchen|Fetch[A-Z]|Hand(Reach|Manipulate)"),
+        "robotics",
+    ),
 }
 # Words in an entry point, and the packages beside Gymnasium that then decide what happens.
 _SIMULATORS = {
@@ -61,6 +64,11 @@ def simulator_packages(spec: EnvSpec) -> tuple[str, ...]:
 
 def is_atari(spec: EnvSpec) -> bool:
     return "ale-py" in simulator_packages(spec)
+
+
+def is_ant(spec: EnvSpec) -> bool:
+    """Whether it is Gymnasium's own."""
+    return spec.name == "Ant" and not spec.namespace
 
 
 def is_maze(env: str) -> bool:

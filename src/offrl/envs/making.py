@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -12,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from offrl.data.frames import ATARI_SHAPE, is_atari_screen, shrunk
-from offrl.envs.families import is_atari, simulator_packages
+from offrl.envs.families import is_ant, is_atari, simulator_packages
 from offrl.envs.task import ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS, Layout, Task, registered_spec
 from offrl.errors import OffrlError
 
@@ -36,6 +37,8 @@ def make_env(task: Task, render_mode: str | None = None) -> gym.Env:
 
         # By default MuJoCo writes its warnings to a file in the working folder.
         mujoco.set_mju_user_warning(_mujoco_warning)
+    if "gymnasium-robotics" in simulator_packages(spec):
+        _mend_joint_types()
     try:
         if is_atari(spec):
             return _atari(spec, task.max_episode_steps, kwargs)
@@ -60,6 +63,18 @@ def _atari(spec: EnvSpec, limit: int | None, kwargs: dict[str, Any]) -> gym.Env:
     return gym.wrappers.TimeLimit(env, limit) if limit else env
 
 
+def _mend_joint_types() -> None:
+    """Gymnasium-Robotics 1.4 compares MuJoCo's enums with NumPy's integers, which now never match.
+
+    Without this, its Kitchen cannot be made.
+    """
+    import mujoco
+    from gymnasium_robotics.utils import mujoco_utils
+
+    kinds = SimpleNamespace(**{name: int(x) for name, x in mujoco.mjtJoint.__members__.items()})
+    vars(mujoco_utils)["mujoco"] = SimpleNamespace(**vars(mujoco) | {"mjtJoint": kinds})
+
+
 def _mujoco_warning(message: str) -> None:
     if "deprecated" not in message:
         warnings.warn(f"MuJoCo: {message}", RuntimeWarning, stacklevel=1)
@@ -70,7 +85,7 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return all(_is_plain(each) for each in value)
     if isinstance(value, str):
-        return re.fullmatch(r"[\w-]*", value) is not None
+        return re.fullmatch(r"[\w -]*", value) is not None
     return value is None or isinstance(value, int | float)
 
 
@@ -117,7 +132,8 @@ def as_logged(observation: Any, layout: Layout) -> np.ndarray:
 def checked(task: Task, layout: Layout) -> Task:
     """`task`, with notes on what trying it showed. Raises if it cannot run such a policy."""
     with make_env(task) as env:
-        first, second = (as_logged(env.reset(seed=0)[0], layout) for _ in range(2))
+        starts = [env.reset(seed=0)[0] for _ in range(2)]
+        first, second = (as_logged(start, layout) for start in starts)
         space = env.action_space
 
     def misfit(reason: str) -> OffrlError:
@@ -133,10 +149,11 @@ def checked(task: Task, layout: Layout) -> Task:
         )
     if first.dtype == object:
         raise misfit("its observations have named parts, and the data's do not")
-    if first.shape != layout.observation_shape:
-        raise misfit(
-            f"its observations have shape {first.shape}, the data's {layout.observation_shape}"
-        )
+    shape = first.shape
+    if layout.has_idle_ant_contacts and not is_ant(registered_spec(task.env)):
+        shape = join_parts(starts[0], layout.origin.observation_keys).shape
+    if shape != layout.observation_shape:
+        raise misfit(f"its observations have shape {shape}, the data's {layout.observation_shape}")
     if layout.has_frames and first.dtype != np.uint8:
         raise misfit(f"its frames are {first.dtype}, and the data's are bytes")
     notes = (

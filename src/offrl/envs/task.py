@@ -38,7 +38,8 @@ class Layout:
     def has_idle_ant_contacts(self) -> bool:
         """Ant's 111 columns as D4RL has them, of which today's environment gives the first 27."""
         is_wide = self.observation_shape == (ANT_COLUMNS_WITH_CONTACTS,)
-        return is_wide and self.columns_needed <= ANT_COLUMNS
+        is_ant = is_wide and self.action_shape == (8,) and not self.origin.observation_names
+        return is_ant and self.columns_needed <= ANT_COLUMNS
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def choose_task(env: str, layout: Layout, references: tuple[float, float] | None
     notes = list(origin.env_notes)
     if origin.env and not is_own:
         notes.append(f"The data belongs to {origin.env}, but is evaluated in {env}.")
-    if spec.name == "Ant" and not (is_own and origin.describes_env):
+    if families.is_ant(spec) and not (is_own and origin.describes_env):
         kwargs, ant_notes = _ant_settings(env, layout)
         notes += ant_notes
     if families.is_atari(spec):
@@ -162,11 +163,17 @@ def _ant_settings(env: str, layout: Layout) -> tuple[dict[str, Any], list[str]]:
     """Ant's contact forces are 84 columns in old files and Ant-v4, and 78 in Ant-v5."""
     if layout.observation_shape not in ((ANT_COLUMNS,), (ANT_COLUMNS_WITH_CONTACTS,)):
         return {}, []
-    if layout.columns_needed > ANT_COLUMNS:
+    if (
+        layout.observation_shape == (ANT_COLUMNS_WITH_CONTACTS,)
+        and not layout.has_idle_ant_contacts
+    ):
         return ({"use_contact_forces": True} if env == "Ant-v4" else {}), []
     notes = []
     if layout.has_idle_ant_contacts:
         notes.append("The data's 84 contact columns are constant, so they are not simulated.")
-    if env == "Ant-v5":
-        return {"include_cfrc_ext_in_observation": False, "contact_cost_weight": 0.0}, notes
-    return {}, notes
+    if env != "Ant-v5":
+        return {}, notes
+    # Only data from the older Ant is known to have paid nothing for contacts.
+    is_older = layout.has_idle_ant_contacts or layout.origin.env == "Ant-v4"
+    costs = {"contact_cost_weight": 0.0} if is_older else {}
+    return {"include_cfrc_ext_in_observation": False} | costs, notes

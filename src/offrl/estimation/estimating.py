@@ -17,7 +17,7 @@ from offrl.estimation.dynamics import Ensemble
 from offrl.estimation.fitted_q import fitted_values
 from offrl.estimation.replaying import actions_in_logs
 from offrl.policy import Policy
-from offrl.runs import Record
+from offrl.records import Record
 
 CONFIDENCE = 0.9
 NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
@@ -184,6 +184,7 @@ def _allowing_for_luck(own: np.ndarray, logged: np.ndarray, mean: float) -> tupl
 
 def require_estimable(data: Dataset) -> None:
     require_sane_values(data)
+    data.require_episodes("An estimate without an environment")
     if data.has_frames:
         raise OffrlError("estimate models the plant from observation columns, so not from frames.")
     if data.lengths.max() > LONGEST_EPISODE:

@@ -24,4 +24,7 @@ def actions_in_logs(policy: Policy, data: Dataset) -> np.ndarray:
             rows = starts + np.minimum(step, lengths - 1)
             actors.windows.actions[:, -1], rewards = logged[rows], data.rewards[rows]
             states = np.where(step + 1 < lengths, rows + 1, data.next_rows[rows])
+    # A stored next observation inside an episode is the following row, measured twice.
+    twice = np.setdiff1d(np.flatnonzero(data.next_rows >= data.steps), data.last_rows)
+    actions[data.next_rows[twice]] = actions[twice + 1]
     return actions

@@ -17,7 +17,7 @@ from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import Evaluation, Played, episode_seeds, roll_out, task_for
 from offrl.evaluation.video import film_path
 from offrl.policy import Episodes, Policy
-from offrl.runs import Record
+from offrl.records import Record
 
 
 @dataclass(frozen=True)

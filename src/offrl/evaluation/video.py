@@ -15,9 +15,10 @@ import imageio.v2 as imageio
 from offrl.envs.making import make_env
 from offrl.envs.task import Task
 from offrl.errors import OffrlError, missing_extra
-from offrl.files import built_aside
+from offrl.files import built_aside, require_replaceable
 
 MOST_FRAMES_PER_SECOND = 30
+MARK = "Filmed by offrl"
 PLANE = 0
 """MuJoCo's number for that kind of shape."""
 
@@ -29,8 +30,7 @@ def film_path(video: str | os.PathLike[str] | None) -> Path | None:
     path = Path(video).expanduser()
     if path.suffix.lower() not in (".mp4", ".gif"):
         raise OffrlError(f"{path}: a video's name must end in .mp4 or .gif.")
-    if path.is_dir():
-        raise OffrlError(f"{path} is a folder.")
+    require_replaceable(path, MARK.encode())
     if path.suffix.lower() == ".mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise missing_extra("Writing .mp4, unlike .gif,", "video")
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
@@ -85,8 +85,9 @@ def filmed_env(task: Task, path: Path) -> Iterator[gym.Env]:
         rate = plain.metadata.get("render_fps") or MOST_FRAMES_PER_SECOND
     stride = max(1, round(rate / MOST_FRAMES_PER_SECOND))
     options: dict[str, Any] = {"fps": rate / stride, "macro_block_size": 2}
+    options["output_params"] = ["-metadata", f"comment={MARK}"]
     if path.suffix.lower() == ".gif":
-        options = {"duration": 1000 * stride / rate, "loop": 0}
+        options = {"duration": 1000 * stride / rate, "loop": 0, "comment": MARK}
     # FFmpeg is started by fork and exec, which JAX's threads do not disturb.
     warnings.filterwarnings("ignore", r"os\.fork\(\) was called", RuntimeWarning, "subprocess")
     with (

@@ -7,6 +7,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from offrl.pages.drawing import embedded
 
+PAGE_MARK = b'<meta name="generator" content="offrl">'
+
 
 def number(value: float, sign: str = "") -> str:
     """One decimal, or more where small units would round to nothing."""
@@ -18,12 +20,14 @@ def interval_text(interval: tuple[float, float] | None, sign: str = "") -> str:
 
 
 def render(template: str, **values: Any) -> str:
-    templates = Environment(
-        loader=PackageLoader(__name__),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"number": number, "interval": interval_text, "mean": fmean}
-    return templates.get_template(template).render(embedded=embedded, **values)
+    return _TEMPLATES.get_template(template).render(embedded=embedded, **values)
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader(__name__),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_TEMPLATES.filters |= {"number": number, "interval": interval_text, "mean": fmean}

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,8 +12,6 @@ from typing import Any
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-
-from offrl.statistics import Estimate
 
 INK, MUTED = "#1d2330", "#566072"
 WIDTH = 10.4
@@ -49,7 +48,7 @@ def as_svg(draw: Callable[..., Figure], *arguments: Any) -> bytes:
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         draw(*arguments).savefig(content, format="svg", metadata={"Date": None})
-    return content.getvalue()
+    return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b"?", content.getvalue())  # which XML forbids
 
 
 def embedded(draw: Callable[..., Figure], *arguments: Any) -> str:
@@ -70,18 +69,23 @@ def panels(
 
 
 def draw_interval(
-    axes: Axes, position: int, estimate: Estimate, colour: str, dots: Sequence[float] = ()
+    axes: Axes,
+    position: int,
+    value: float,
+    interval: tuple[float, float] | None,
+    colour: str,
+    dots: Sequence[float] = (),
 ) -> None:
-    if estimate.interval:
+    if interval:
         axes.plot(
-            estimate.interval,
+            interval,
             [position] * 2,
             color=colour,
             lw=11,
             alpha=0.25,
             solid_capstyle="butt",
         )
-    axes.plot(estimate.value, position, "|", color=colour, ms=16, mew=2.2)
+    axes.plot(value, position, "|", color=colour, ms=16, mew=2.2)
     axes.plot(dots, [position] * len(dots), "o", color=colour, ms=4, mec="white", mew=0.5)
 
 

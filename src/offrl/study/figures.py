@@ -18,7 +18,7 @@ from offrl.pages.drawing import (
     panels,
     wrapped,
 )
-from offrl.statistics import interquartile_mean, mean_estimate, performance_profile
+from offrl.statistics import interquartile_mean, performance_profile
 from offrl.study.results import Comparison
 
 MARKERS = dict(zip(("dense", "sparse", "sparse-final", "delayed"), "osD^", strict=True))
@@ -34,7 +34,8 @@ def seeds_and_intervals(comparison: Comparison, dataset: str) -> Figure:
     for axes, reward in zip(grid, rewards, strict=True):
         for method, values in comparison.scored(dataset, reward).items():
             position = comparison.methods.index(method)
-            draw_interval(axes, position, mean_estimate(values), colour[method], values)
+            interval = comparison.cell(dataset, reward, method).interval
+            draw_interval(axes, position, float(np.mean(values)), interval, colour[method], values)
         if (logged := _logged(comparison, dataset)) is not None:
             axes.axvline(logged, color=MUTED, ls=":", lw=1)
         label_rows(axes, comparison.methods)
@@ -89,10 +90,15 @@ def reward_slopes(comparison: Comparison, datasets: list[str]) -> Figure:
     figure, grid = panels(len(datasets), 4, 3.0)
     for axes, dataset in zip(grid, datasets, strict=True):
         rewards = _rewards(comparison, dataset)
-        for method, colour in colours(comparison).items():
-            cells = [comparison.cell(dataset, reward, method).values for reward in rewards]
-            means = [float(np.mean(values)) if values else np.nan for values in cells]
-            axes.plot(range(len(rewards)), means, "o-", color=colour, lw=2)
+        for place, (method, colour) in enumerate(colours(comparison).items()):
+            cells = [comparison.cell(dataset, reward, method) for reward in rewards]
+            means = [float(np.mean(cell.values)) if cell.values else np.nan for cell in cells]
+            spans = [cell.estimated_interval for cell in cells]
+            aside = 0.2 * ((place + 0.5) / len(comparison.methods) - 0.5) * any(spans)
+            axes.plot(np.arange(len(rewards)) + aside, means, "o-", color=colour, lw=2)
+            for position, span in enumerate(spans):
+                if span:
+                    axes.vlines(position + aside, *span, color=colour, lw=3, alpha=0.3)
         axes.set_xticks(range(len(rewards)), rewards)
         axes.set(title=wrapped(dataset, 28), ylabel=_unit(comparison, dataset))
         axes.margins(x=0.15)
@@ -109,6 +115,9 @@ def score_against_time(comparison: Comparison, datasets: list[str]) -> Figure:
                 face = colour[run.method] if run.reward == "dense" else "none"
                 point = run.result["train_seconds"], run.value
                 axes.plot(*point, MARKERS[run.reward], color=colour[run.method], mfc=face, ms=6)
+                if "low" in run.result:
+                    span = run.result["low"], run.result["high"]
+                    axes.vlines(point[0], *span, color=colour[run.method], lw=3, alpha=0.3)
         axes.set(title=wrapped(dataset, 28), ylabel=_unit(comparison, dataset))
         axes.set(xlabel="training seconds", xlim=(0, None))
     shapes = [
@@ -133,7 +142,8 @@ def aggregates(comparison: Comparison, reward: str) -> Figure:
     pooled = [v for by_dataset in scores.values() for seeds in by_dataset.values() for v in seeds]
     thresholds = np.linspace(min(0, *pooled) - 1, max(pooled) + 5, 400)
     for position, (method, by_dataset) in enumerate(scores.items()):
-        draw_interval(means, position, interquartile_mean(by_dataset), colour[method])
+        estimate = interquartile_mean(by_dataset)
+        draw_interval(means, position, estimate.value, estimate.interval, colour[method])
         shares = performance_profile(by_dataset, thresholds)
         profiles.step(thresholds, shares, color=colour[method], lw=1.8, where="post")
     label_rows(means, list(scores))

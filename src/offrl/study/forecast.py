@@ -82,9 +82,8 @@ def _cost(algorithm: Algorithm, spec: Spec) -> Cost:
         row, index, inputs = jnp.zeros(1), jnp.zeros(1, jnp.int32), algorithm.inputs(spec)
         states = jnp.zeros((1, *(spec.frame_shape or (spec.observation_size,))))
         actions = jnp.zeros((1, spec.action_size))
-        buffer = Buffer(
-            states, index, actions, row, row > 0, row, index, index, index, index[0], spec.horizon
-        )
+        columns = states, index, actions, row, row > 0, row, index, index, index, index[0], row > 0
+        buffer = Buffer(*columns, spec.horizon)
         if algorithm.aim == "example":
             buffer = replace(buffer, conditions=row[None])
         if isinstance(inputs, Frames):

@@ -18,6 +18,7 @@ from offrl.algorithms import algorithm_type, configure
 from offrl.algorithms.base import Algorithm
 from offrl.algorithms.following import Follower
 from offrl.catalog import load_from
+from offrl.code_hash import short_hash
 from offrl.data.dataset import Dataset
 from offrl.data.hindsight import checked_feature, feature_values
 from offrl.data.holdout import LOGS_SHARE, target_episodes
@@ -25,11 +26,14 @@ from offrl.data.rewards import SCHEMES, RewardScheme
 from offrl.envs.task import registered_spec
 from offrl.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
 from offrl.estimation.estimating import require_estimable
-from offrl.experiment import Problem, Run
+from offrl.experiment import Problem, Run, adjustments_for, method_code
 from offrl.runs import RunFolder
 from offrl.study.results import setting_text
+from offrl.training.preparation import require_learnable
 
-MOST_RUNS = 10_000
+MOST_RUNS, LARGEST_FILE, LONGEST_FOLDER_NAME = 10_000, 2**20, 150
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){32}""")
+"""Dotted keys take tomllib a time that grows with the square of their length."""
 
 Names = Annotated[list[str], Field(min_length=1)]
 Count = Annotated[StrictInt, Field(gt=0, lt=2**31)]
@@ -102,8 +106,14 @@ def find_study(name: str | PathLike[str]) -> Path:
 
 def read_study(path: Path) -> Study:
     with prefixed(str(path)):
+        if path.stat().st_size > LARGEST_FILE:
+            raise OffrlError(f"a study file may have {LARGEST_FILE // 2**20} MiB at most.")
         try:
-            study = Study.model_validate(tomllib.loads(path.read_text("utf-8-sig")))
+            if _LONG_KEY.search(text := path.read_text("utf-8-sig")):
+                raise RecursionError
+            study = Study.model_validate(tomllib.loads(text))
+        except RecursionError:
+            raise OffrlError("its tables or lists are nested too deeply for a study.") from None
         except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
             raise OffrlError(f"not a TOML file in UTF-8: {error}.") from error
         except ValidationError as error:
@@ -152,19 +162,30 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
             variants = _variants(study, problem.traits, _is_estimated(problem))
             if _is_estimated(problem):
                 require_estimable(data)
+            for _, name, algorithm in variants:
+                require_learnable(name, algorithm, data)
             _check_matching(study, data, problem, [algorithm for *_, algorithm in variants])
-        schemes = [RewardScheme.fit(reward, data) for reward in study.rewards]
+        fitted = (RewardScheme.fit(reward, data) for reward in study.rewards)
+        schemes = [(scheme, adjustments_for(data, scheme)) for scheme in fitted]
         problems.append((source, problem, schemes, variants))
 
     names = Counter(_folder_name(problem.summary["name"]) for _, problem, *_ in problems)
-    jobs = {}
+    first_kinds: dict[str, str] = {}
+    jobs, codes = {}, {name: method_code(algorithm_type(name)) for name in study.algorithms}
     for source, problem, schemes, variants in problems:
         dataset = _folder_name(problem.summary["name"])
         if names[dataset] > 1:
             dataset += "-" + problem.summary["hash"][:8]
+        # The same steps may come under two names, or with two environments.
+        kind = repr((problem.summary["name"], problem.task))
+        if first_kinds.setdefault(dataset, kind) != kind:
+            dataset += "-" + short_hash(kind)
         spec = registered_spec(problem.task.env) if problem.task else None
+        alike = Counter(_folder_name(label) for label, *_ in variants)
         # Seeds come first, so that a study stopped early has something for every cell.
-        for seed, scheme, variant in itertools.product(_seeds(study), schemes, variants):
+        for seed, (scheme, adjustments), variant in itertools.product(
+            _seeds(study), schemes, variants
+        ):
             label, name, algorithm = variant
             run = Run(
                 name,
@@ -176,8 +197,12 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
                 problem,
                 study.match,
                 _is_estimated(problem),
+                codes[name],
+                adjustments,
             )
-            path = out / "runs" / dataset / scheme.name / _folder_name(label) / f"seed-{seed}"
+            method = _folder_name(label)
+            method += f"-{short_hash(label)}" if alike[method] > 1 else ""
+            path = out / "runs" / dataset / scheme.name / method / f"seed-{seed}"
             title = f"{label}, {dataset}, {scheme.name}, seed {seed}"
             jobs[path] = Job(title, run, source, RunFolder(path), spec)
     return list(jobs.values())
@@ -222,6 +247,7 @@ def _variants(
 ) -> list[tuple[str, str, Algorithm]]:
     """The report's columns: a label, the method's name and its settings."""
     variants = []
+    labels: dict[tuple[str, Algorithm], str] = {}
     held_out = "targets" if study.match else LOGS_SHARE * estimated
     given = {"steps": study.steps, "feature": study.match, "held_out": held_out}
     for name in study.algorithms:
@@ -231,9 +257,13 @@ def _variants(
             chosen = dict(zip(axes, values, strict=True))
             varied = [setting_text(key, chosen[key]) for key in axes if len(axes[key]) > 1]
             algorithm = configure(name, study.preset, shared | chosen, traits=traits)
-            variants.append((" ".join([name, *varied]), name, algorithm))
+            label = " ".join([name, *varied])
+            if (twin := labels.setdefault((name, algorithm), label)) is not label:
+                raise OffrlError(f"[settings.{name}] lists one value twice: {twin} and {label}.")
+            variants.append((label, name, algorithm))
     return variants
 
 
 def _folder_name(text: str) -> str:
-    return re.sub(r"[^\w.=+-]+", "_", text).strip("._")[:150].lower() or "data"
+    name = re.sub(r"[^\w.=+-]+", "_", text).strip("._").lower()
+    return name.encode()[:LONGEST_FOLDER_NAME].decode(errors="ignore") or "data"

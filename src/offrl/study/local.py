@@ -142,6 +142,7 @@ def _sharing(jobs: list[Job], scratch: Path) -> Iterator[Sharing]:
 
 
 def _do(sharing: Sharing, job: Job, report: Report) -> None:
+    job.run.require_same_code()
     data, steps = inputs_of(job, sharing.get(job.source))
     if job.env_spec:
         register_in_worker(job.env_spec)
@@ -150,6 +151,7 @@ def _do(sharing: Sharing, job: Job, report: Report) -> None:
 
 def _train_together(sharing: Sharing, group: Group, report: Report) -> list[str | None]:
     """For each run, why it diverged, if it did."""
+    group[0].run.require_same_code()
     data, steps = inputs_of(group[0], sharing[group[0].source])
     with ExitStack() as stack:
         courses = []

@@ -1,35 +1,54 @@
 """Writing a folder's tables and its self-contained report, from its run folders alone."""
 
+import hashlib
+import re
 from os import PathLike
 from pathlib import Path
 
 from offrl import statistics
 from offrl.data.rewards import SCHEMES
-from offrl.errors import OffrlError
-from offrl.files import write_atomically
-from offrl.pages import render
+from offrl.errors import printable
+from offrl.files import not_ours, write_atomically
+from offrl.pages import PAGE_MARK, render
 from offrl.runs import RunFolder
 from offrl.study import figures, tables
 from offrl.study.results import Comparison, read_comparison, setting_text
 from offrl.study.values import value_tables
 from offrl.study.verdicts import changes_from_dense, verdicts_of
 
-# Each output, and words near its start by which it is known as ours.
 OUTPUTS = {
-    "results.csv": b"algorithm,dataset,reward,seed,status,score,",
-    "results.md": b"| Dataset | Reward | Unit |",
-    "results.tex": b"booktabs}. Final checkpoint",
-    "report.html": b'<meta name="generator" content="offrl">',
+    "results.csv": rb"algorithm,dataset,reward,seed,status,score,.*",
+    "results.md": rb"\| Dataset \| Reward \| Unit (\|[^\n]*\n)+\nFinal checkpoint[^\n]*\n",
+    "results.tex": rb"% Needs \\usepackage\{booktabs\}\. Final checkpoint.*\\end\{tabular\}\n",
+    "report.html": rb"<!doctype html>.*" + PAGE_MARK + rb".*</html>\s*",
 }
+"""Each output and its form, by which it is known as ours where the folder has no checksums."""
+CHECKSUMS = ".report-checksums"
 
 
 def require_own_outputs(folder: Path) -> None:
-    present = [name for name in OUTPUTS if (folder / name).exists()]
-    if present and not any(OUTPUTS[name] in (folder / name).read_bytes() for name in present):
-        raise OffrlError(
-            f"{folder / present[0]} was not written by offrl, and a report would replace it. "
-            "Move it, or choose another folder."
-        )
+    """Refuse to replace what the user has written, or has changed."""
+    listed = folder / CHECKSUMS
+    for file in (folder / name for name in OUTPUTS if (folder / name).exists()):
+        content = file.read_bytes()
+        if not (
+            _checksum(content) in listed.read_bytes()
+            if listed.exists()
+            else re.fullmatch(OUTPUTS[file.name], content, re.DOTALL)
+        ):
+            raise not_ours(file)
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest().encode()
+
+
+def _write_outputs(folder: Path, texts: dict[str, str]) -> None:
+    new = {folder / name: text.encode(errors="replace") for name, text in texts.items()}
+    old = [file.read_bytes() for file in new if file.exists()]  # in case we are stopped between
+    write_atomically(folder / CHECKSUMS, b"\n".join(map(_checksum, [*old, *new.values()])))
+    for file, content in new.items():
+        write_atomically(file, content)
 
 
 def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> Comparison:
@@ -39,13 +58,9 @@ def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = Non
     require_own_outputs(path)
     verdicts = verdicts_of(comparison)
     table = tables.rows(comparison, verdicts)
-    write_atomically(path / "results.csv", tables.as_csv(comparison))
-    write_atomically(path / "results.md", tables.as_markdown(comparison.methods, table))
-    write_atomically(path / "results.tex", tables.as_latex(comparison.methods, table))
-
     page = render(
         "report.html",
-        title=path.resolve().name,
+        title=printable(path.resolve().name),
         study=comparison,
         verdicts=verdicts,
         table=table,
@@ -60,5 +75,11 @@ def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = Non
         statistics=statistics,
         setting_text=setting_text,
     )
-    write_atomically(path / "report.html", page)
+    texts = {
+        "results.csv": tables.as_csv(comparison),
+        "results.md": tables.as_markdown(comparison.methods, table),
+        "results.tex": tables.as_latex(comparison.methods, table),
+        "report.html": page,
+    }
+    _write_outputs(path, texts)
     return comparison

@@ -1,18 +1,25 @@
 """Run folders, read and sorted into the cells of a comparison. Unlike runs never share a cell."""
 
 import json
+import logging
+import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from offrl.algorithms import algorithm_names
 from offrl.data.rewards import SCHEMES
 from offrl.envs.task import Task, normalised
-from offrl.errors import OffrlError
-from offrl.runs import Record, RunFolder, runs_under
+from offrl.errors import OffrlError, printable
+from offrl.records import Record, provenance
+from offrl.runs import RunFolder, runs_under, without_paths
+from offrl.statistics import mean_estimate
+
+logger = logging.getLogger("offrl")
 
 
 class Measure(NamedTuple):
@@ -77,20 +84,28 @@ class RunResult:
         return self.measure.of(self.result)
 
     @property
+    def logged_return(self) -> float:
+        """The mean of the data's whole episodes."""
+        data = self.record["data"]
+        return self.result.get("behaviour", data.get("whole_return_mean", data["return_mean"]))
+
+    @property
     def logged_value(self) -> float | None:
         """The data's own episodes, in the same measure."""
-        data = self.record["data"]
         if self.measure == DISTANCE:
             return None
-        if self.measure == ESTIMATE:
-            return self.result.get("behaviour", data["return_mean"])
         if self.measure == SCORE:
-            return normalised(data["return_mean"], self.record["task"]["reference_returns"])
-        return 100 * data["rewarded_share"] if self.measure == SUCCESS else data["return_mean"]
+            return normalised(self.logged_return, self.record["task"]["reference_returns"])
+        is_success = self.measure == SUCCESS
+        return 100 * self.record["data"]["rewarded_share"] if is_success else self.logged_return
 
     @property
     def curve(self) -> list[tuple[int, float]]:
-        lines = self.folder.metrics()
+        try:
+            lines = self.folder.metrics()
+        except (OffrlError, OSError) as error:
+            logger.warning("A learning curve is left out: %s", error)
+            return []
         lines[-1:] = [last | self.result for last in lines[-1:]]
         points = ((line["step"], self.measure.of(line)) for line in lines)
         return [(step, value) for step, value in points if value is not None]
@@ -110,6 +125,19 @@ class Cell:
     def values(self) -> list[float]:
         return list(self.by_seed.values())
 
+    @property
+    def estimated_interval(self) -> tuple[float, float] | None:
+        """From the lowest to the highest end of the seeds' intervals, if they are estimates.
+
+        Seeds share the estimator's error, so no number of them narrows it.
+        """
+        return (min(lows), max(self.field("high"))) if (lows := self.field("low")) else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """All that is uncertain about the mean."""
+        return self.estimated_interval or mean_estimate(self.values).interval
+
     def count(self, status: str) -> int:
         return sum(run.status == status for run in self.runs)
 
@@ -121,6 +149,8 @@ class Cell:
 class Comparison:
     folder: Path
     runs: list[RunResult]
+    unread: list[str]
+    """Why each folder that is left out could not be read."""
 
     @cached_property
     def datasets(self) -> list[str]:
@@ -161,7 +191,7 @@ class Comparison:
         paths = [run.folder.path.relative_to(self.folder) for run in cell.runs]
         shared = {path.parent for path in paths}
         is_tidy = len(shared) == 1 and all(path.name.startswith("seed-") for path in paths)
-        return ", ".join(path.as_posix() for path in (shared if is_tidy else paths))
+        return printable(", ".join(path.as_posix() for path in (shared if is_tidy else paths)))
 
     def measure(self, dataset: str) -> Measure:
         return self.example(dataset).measure
@@ -178,19 +208,46 @@ class Comparison:
 
 
 def read_comparison(folder: Path, folders: list[RunFolder] | None = None) -> Comparison:
-    folders = folders or runs_under(folder)
-    if not folders:
-        raise OffrlError(f"There are no runs in {folder}. Give the --out folder of `offrl study`.")
-    records, results = [each.record() for each in folders], [each.result() for each in folders]
-    labelled = zip(
-        folders, records, results, _datasets(records, results), _methods(records), strict=True
-    )
+    found, unread = [], []
+    for run in folders or runs_under(folder):
+        try:
+            found.append((run, _record(run), _result(run, folder)))
+        except (OffrlError, OSError) as error:
+            unread.append(_within(folder, error))
+            logger.warning("A folder is left out: %s", error)
+    if not found:
+        reason = unread[0] if unread else "Give the --out folder of `offrl study`."
+        raise OffrlError(f"There are no runs in {folder}. {reason}")
+    read, records, results = map(list, zip(*found, strict=True))
+    datasets = _datasets(records, results)
+    labelled = zip(read, records, results, datasets, _methods(records, datasets), strict=True)
     runs = [RunResult(*fields) for fields in labelled]
     # A copied run is not another seed.
     copies = _grouped(runs, lambda run: (run.dataset, run.reward, run.method, run.seed))
     runs = [min(group, key=lambda run: run.status != "done") for group in copies.values()]
     runs.sort(key=lambda r: (r.dataset, list(SCHEMES).index(r.reward), _method_order(r), r.seed))
-    return Comparison(folder, runs)
+    return Comparison(folder, runs, unread)
+
+
+def _record(run: RunFolder) -> Record:
+    record = run.record()
+    low, high = (record["task"] or {}).get("reference_returns") or (0, 1)
+    if record["reward"]["name"] not in SCHEMES or low >= high:
+        raise OffrlError(f"{run.record_file} is damaged: its reward or references are not offrl's.")
+    return record
+
+
+def _result(run: RunFolder, folder: Path) -> Record:
+    """A seed whose result is lost counts as failed, so that every table shows the gap."""
+    try:
+        return run.result()
+    except (OffrlError, OSError) as error:
+        logger.warning("A run counts as failed: %s", error)
+        return {"status": "failed", "error": _within(folder, error)}
+
+
+def _within(folder: Path, error: Exception) -> str:
+    return printable(without_paths(str(error).replace(f"{folder}{os.sep}", "")))
 
 
 def setting_text(key: str, value: Any) -> str:
@@ -213,36 +270,43 @@ def _grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Hasha
 
 
 def _distinctions(facts: list[Record], groups: list[Hashable]) -> list[list[str]]:
-    """For each item, the keys of its facts on which its group does not agree."""
+    """For each item, the keys of its facts on which those of its group that state them differ."""
     members = _grouped(zip(groups, facts, strict=True), lambda pair: pair[0])
-    disputed = {
-        group: [
-            key
-            for key in dict.fromkeys(key for _, each in pairs for key in each)
-            if any(each.get(key) != pairs[0][1].get(key) for _, each in pairs)
-        ]
-        for group, pairs in members.items()
-    }
+    disputed: dict[Hashable, list[Any]] = {}
+    for group, pairs in members.items():
+        stated = _grouped((item for _, each in pairs for item in each.items()), lambda x: x[0])
+        disputed[group] = [key for key, x in stated.items() if any(each != x[0] for each in x)]
     return [disputed[group] for group in groups]
 
 
-def _methods(records: list[Record]) -> list[str]:
+def _methods(records: list[Record], datasets: list[str]) -> list[str]:
+    """Each run's algorithm, and whatever sets it apart from other runs of that algorithm."""
     names = [r["algorithm"] + (" finetuned" if "finetuned_from" in r else "") for r in records]
-    presets = _distinctions([{"preset": record["preset"]} for record in records], [*names])
+    rows = list(zip(names, datasets, (r["reward"]["name"] for r in records), strict=True))
+    labels = [[name] for name in names]
+
+    def tell_apart(facts: list[Record], *groupings: list[Any]) -> None:
+        disputes = zip(*(_distinctions(facts, groups) for groups in groupings), strict=True)
+        for label, own, keys in zip(labels, facts, disputes, strict=True):
+            shown = [key for key in dict.fromkeys(chain(*keys)) if own.get(key) is not None]
+            label += [own[k] if k == "preset" else setting_text(k, own[k]) for k in shown]
+
+    tell_apart([{"preset": record["preset"]} for record in records], names)
     # A preset may differ by the kind of data, and is the same column for all that.
-    groups = zip(names, records, strict=True)
-    kinds: list[Hashable] = [
-        (n, r["preset"], r["matched"], r["estimated"], *r["traits"]) for n, r in groups
+    kinds = [
+        (name, r["preset"], r["matched"], r["estimated"], *r["traits"])
+        for name, r in zip(names, records, strict=True)
     ]
-    settings = _distinctions([record["settings"] for record in records], kinds)
-    return [
-        " ".join(
-            [name]
-            + [record[key] for key in preset]
-            + [setting_text(key, record["settings"].get(key)) for key in keys]
-        )
-        for name, record, preset, keys in zip(names, records, presets, settings, strict=True)
-    ]
+    cells = [(*row, record["preset"]) for row, record in zip(rows, records, strict=True)]
+    every_key = dict.fromkeys(key for record in records for key in record["settings"])
+    tell_apart([every_key | record["settings"] for record in records], kinds, cells)
+    made = [provenance(r) | {"eval_episodes": r["eval_episodes"]} for r in records]
+    of_rows = ("adjustments", "environment code", "eval_episodes")
+    tell_apart([{k: x for k, x in each.items() if k not in of_rows} for each in made], names)
+    tell_apart([{k: x for k, x in each.items() if k in of_rows} for each in made], rows)
+    seeds = [(*row, *label, r["seed"]) for row, label, r in zip(rows, labels, records, strict=True)]
+    tell_apart([{"from": record.get("finetuned_from")} for record in records], seeds)
+    return [printable(" ".join(label)) for label in labels]
 
 
 def _datasets(records: list[Record], results: list[Record]) -> list[str]:
@@ -269,5 +333,5 @@ def _datasets(records: list[Record], results: list[Record]) -> list[str]:
         parts = [
             own[k] if isinstance(own[k], str) else setting_text(k, own[k]) for k in keys if own[k]
         ]
-        labels.append(f"{name} ({', '.join(parts)})" if parts else name)
+        labels.append(printable(f"{name} ({', '.join(parts)})" if parts else name))
     return labels

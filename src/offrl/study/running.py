@@ -3,21 +3,24 @@
 import json
 import logging
 import shutil
+from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
+from offrl.code_hash import short_hash
 from offrl.errors import OffrlError, require_count, unknown_name
 from offrl.files import exclusive
 from offrl.pages import number
-from offrl.runs import Record, identity, runs_under
+from offrl.records import Record, differences, identity, provenance
+from offrl.runs import RunFolder, runs_under
 from offrl.study import slurm
 from offrl.study.grid import Job, find_study, plan, read_study
 from offrl.study.local import SCRATCH, LocalPlan
 from offrl.study.report import require_own_outputs, write_report
-from offrl.study.results import Comparison, measure_of
+from offrl.study.results import ESTIMATE, Comparison, measure_of
 from offrl.tracking import Callback, Tracker
 from offrl.workers import worker_count
 
@@ -56,7 +59,7 @@ def run_study(
         queued = slurm.queued(folder)  # first: a run may finish at any moment
         if not queued:
             shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a process that was killed
-        jobs = _reusing_finished(jobs, folder)
+        jobs = _placed(jobs, folder)
         for job in jobs:
             job.folder.require_free_for(job.run.record, is_promised=job.folder in queued)
         missing = [job for job in jobs if not job.folder.is_done]
@@ -110,14 +113,38 @@ def _enrol(jobs: list[Job]) -> None:
                 job.folder.forget_failure()
 
 
-def _reusing_finished(jobs: list[Job], folder: Path) -> list[Job]:
-    """A finished run counts wherever it lies, as after a setting became an axis."""
+def _placed(jobs: list[Job], folder: Path) -> list[Job]:
+    """Each job in a folder whose work would come out the same, wherever that lies.
+
+    Work from other code or versions stays as it is, and the job goes beside it.
+    """
 
     def key(record: Record) -> str:
         return json.dumps([record["data"]["name"], identity(record)], sort_keys=True)
 
-    finished = {key(run.record()): run for run in runs_under(folder / "runs") if run.is_done}
-    return [replace(job, folder=finished.get(key(job.run.record), job.folder)) for job in jobs]
+    made, alike, outdated = {}, defaultdict(list), Counter[str]()
+    for run in sorted(runs_under(folder / "runs"), key=lambda run: not run.is_done):
+        with suppress(OffrlError, OSError):  # if a job needs that folder, claiming it says why not
+            if run.holds_work:
+                made[run] = provenance(record := run.record())
+                alike[key(record)].append(run)
+
+    def place(job: Job) -> RunFolder:
+        wanted, path = provenance(record := job.run.record), job.folder.path
+        for run in alike[key(record)]:
+            if not differences(made[run], wanted):
+                return run
+        if not (changes := differences(made.get(job.folder, {}), wanted)):
+            return job.folder
+        outdated["; ".join(changes.values())] += 1
+        return RunFolder(
+            path.parent.with_name(f"{path.parent.name}-{short_hash(wanted)}") / path.name
+        )
+
+    placed = [replace(job, folder=place(job)) for job in jobs]
+    for reason, count in outdated.items():
+        logger.info("%d earlier runs are kept but not used: %s.", count, reason)
+    return placed
 
 
 def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:
@@ -128,5 +155,7 @@ def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:
         result, measure = job.folder.result(), measure_of(job.folder.record())
         value = measure.of(result)
         outcome = "trained" if value is None else f"{number(value)} ({measure.unit})"
+        if measure == ESTIMATE:
+            outcome += f", 90% interval {number(result['low'])} to {number(result['high'])},"
         seconds, device = result["train_seconds"], result["device"]
         logger.info("%s: %s in %.0f s on %s", job.label, outcome, seconds, device)

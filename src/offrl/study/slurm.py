@@ -93,7 +93,9 @@ def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int |
     executor.update_parameters(
         **asked.model_dump(include={"partition", "account", "qos", "constraint"}),
         time=asked.minutes,
+        ntasks_per_node=1,
         cpus_per_task=asked.cpus,
+        srun_args=[f"--cpus-per-task={asked.cpus}"],  # Slurm 22.05 to 23.11 do not pass it on
         mem=f"{asked.memory_gb}G",
         gpus_per_node=asked.gpus or None,
         array_parallelism=asked.at_once,

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from offrl.pages import interval_text, number
-from offrl.statistics import mean_estimate
-from offrl.study.results import Cell, Comparison
+from offrl.study.results import ESTIMATE, Cell, Comparison
 from offrl.study.verdicts import Verdict
 
 MEASURED = (
@@ -20,6 +19,10 @@ MEASURED = (
 CAPTION = (
     "Final checkpoint: mean ± standard deviation over seeds, and a 95% t interval for the mean. "
     "Bold marks the best mean."
+)
+ESTIMATES_CAPTION = (
+    " For estimated returns, the interval spans the estimator's 90% intervals of all seeds, and "
+    "bold marks only a method that is shown to be better than the logs."
 )
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
@@ -46,6 +49,13 @@ class Row:
     reward: str
     unit: str
     entries: list[Entry]
+    logged: float | None
+    """What the logs earned, beside estimates."""
+
+    @property
+    def long_unit(self) -> str:
+        logs = "" if self.logged is None else f"; the logs earned {number(self.logged)}"
+        return self.unit + logs
 
 
 def rows(comparison: Comparison, verdicts: list[Verdict]) -> list[Row]:
@@ -58,9 +68,16 @@ def rows(comparison: Comparison, verdicts: list[Verdict]) -> list[Row]:
                 _entry(comparison.cell(each.dataset, each.reward, method), method, each)
                 for method in comparison.methods
             ],
+            comparison.example(each.dataset).logged_value
+            if comparison.measure(each.dataset) == ESTIMATE
+            else None,
         )
         for each in verdicts
     ]
+
+
+def _caption(table: list[Row]) -> str:
+    return CAPTION + ESTIMATES_CAPTION * any(row.logged is not None for row in table)
 
 
 def _entry(cell: Cell, method: str, verdict: Verdict) -> Entry:
@@ -68,8 +85,7 @@ def _entry(cell: Cell, method: str, verdict: Verdict) -> Entry:
     remarks = [f"{cell.count(s)} {s}" for s in ("failed", "pending") if cell.count(s)]
     summary, interval = "trained" if cell.count("done") else "-", ""
     if values:
-        estimate = mean_estimate(values)
-        summary, interval = number(estimate.value), interval_text(estimate.interval)
+        summary, interval = number(float(np.mean(values))), interval_text(cell.interval)
         if len(values) > 1:
             summary += f" ± {number(float(np.std(values, ddof=1)))}"
         else:
@@ -89,7 +105,7 @@ def as_csv(comparison: Comparison) -> str:
         if run.status != "pending":
             fields = [record["algorithm"], run.dataset, run.reward, run.seed, run.status]
             fields += [result.get(key) for key in MEASURED]
-            fields += [run.method, record["preset"], record["settings"]["steps"]]
+            fields += [run.method, record["preset"], record["settings"].get("steps")]
             fields += [(record["task"] or {}).get("env"), result.get("simulator")]
             fields += [record["data"]["hash"], " ".join(result.get("notes", ()))]
             fields += [result.get("error")]
@@ -114,8 +130,8 @@ def as_markdown(methods: list[str], table: list[Row]) -> str:
 
     lines = [["Dataset", "Reward", "Unit", *map(escaped, methods)]]
     lines.append(["---"] * 3 + ["---:"] * len(methods))
-    lines += [[escaped(r.dataset), r.reward, r.unit, *map(shown, r.entries)] for r in table]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{CAPTION}\n"
+    lines += [[escaped(r.dataset), r.reward, r.long_unit, *map(shown, r.entries)] for r in table]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{_caption(table)}\n"
 
 
 def as_latex(methods: list[str], table: list[Row]) -> str:
@@ -131,12 +147,12 @@ def as_latex(methods: list[str], table: list[Row]) -> str:
 
     body = []
     for row in table:
-        name = row.dataset if row.unit == "score" else f"{row.dataset} ({row.unit})"
+        name = row.dataset if row.unit == "score" else f"{row.dataset} ({row.long_unit})"
         body.append(line([escaped(name), row.reward, *map(shown, row.entries)]))
         small = [escaped(f"{each.interval} {each.remark}".strip()) for each in row.entries]
         body.append(line(["", "", *(rf"{{\scriptsize {text}}}" for text in small)]))
     lines = [
-        rf"% Needs \usepackage{{booktabs}}. {CAPTION}",
+        rf"% Needs \usepackage{{booktabs}}. {_caption(table)}",
         rf"\begin{{tabular}}{{ll{'r' * len(methods)}}}",
         r"\toprule",
         line(["Dataset", "Reward", *map(escaped, methods)]),

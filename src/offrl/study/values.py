@@ -23,7 +23,9 @@ class ValueTable:
     def agreement(self) -> float | None:
         """Spearman's correlation over methods between a low TD error and a high result."""
         pairs = [
-            (-own["td_error"], own["value"]) for own in self.means.values() if "rollout_q" in own
+            (-own["td_error"], own["value"])
+            for own in self.means.values()
+            if {"rollout_q", "value"} <= own.keys()
         ]
         if len(pairs) < FEWEST_RANKED or not np.ptp(pairs, axis=0).all():
             return None

@@ -1,12 +1,13 @@
 """What the numbers allow one to say, in plain words."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from offrl.pages import number
+from offrl.pages import interval_text, number
 from offrl.statistics import Estimate, clearly_above, mean_estimate
-from offrl.study.results import ESTIMATE, Comparison
+from offrl.study.results import ESTIMATE, Cell, Comparison
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def _verdict(comparison: Comparison, dataset: str, reward: str) -> Verdict:
 
     if comparison.measure(dataset) == ESTIMATE:
         headline, detail, chosen = _recommendation(comparison, dataset, reward, ranked)
-        ranking = f" By estimate, the order is {with_means(ranked)}.{caveat}"
+        spans = [_spanned(m, cells[m]) for m in ranked]
+        ranking = f" By estimate, the order is {_listed(spans)}.{caveat}"
         return Verdict(dataset, reward, headline, detail + ranking, chosen)
     best, others = ranked[0], ranked[1:]
     if not others:
@@ -94,22 +96,24 @@ def _recommendation(
     """
     cells = {method: comparison.cell(dataset, reward, method) for method in ranked}
 
-    def mean(method: str, key: str) -> float:
-        return float(np.mean(cells[method].field(key)))
+    logged = comparison.example(dataset).logged_return
 
-    def share_better(method: str) -> float:
-        return float(np.mean([each == "better" for each in cells[method].field("verdict")]))
+    def is_better(method: str) -> bool:
+        return bool(np.mean([each == "better" for each in cells[method].field("verdict")]) > 0.5)
 
-    better = [method for method in ranked if share_better(method) > 0.5]
-    best = max(better or ranked, key=lambda method: mean(method, "low"))
-    estimate, low, high, logged = (
-        number(mean(best, key)) for key in ("estimate", "low", "high", "behaviour")
-    )
-    figures = f"{best} is estimated at {estimate} ({low} to {high}), and the logs earned {logged}."
+    above = [method for method in ranked if np.mean(cells[method].values) > logged]
+    better, logs = list(filter(is_better, above)), f"The logs earned {number(logged)}."
+    if not above:
+        return "Keep the logged controller", f"No method is estimated above the logs. {logs}", ()
+    best = max(better or above, key=lambda method: min(cells[method].field("low")))
     if better:
-        return f"Use {best}", figures, (best,)
-    detail = f"No method is clearly better than the logs. Try {best} first. {figures}"
+        return f"Use {best}", logs, (best,)
+    detail = f"No method is clearly better than the logs. Try {best} first. {logs}"
     return "Keep the logged controller for now", detail, ()
+
+
+def _spanned(method: str, cell: Cell) -> str:
+    return f"{method} {number(float(np.mean(cell.values)))} {interval_text(cell.interval)}"
 
 
 def changes_from_dense(comparison: Comparison) -> list[Change]:
@@ -117,9 +121,13 @@ def changes_from_dense(comparison: Comparison) -> list[Change]:
     changes = []
     for dataset, reward in comparison.rows:
         for method in comparison.methods if reward != "dense" else ():
-            before, after = (comparison.cell(dataset, r, method).by_seed for r in ("dense", reward))
+            cells = [comparison.cell(dataset, each, method) for each in ("dense", reward)]
+            before, after = (cell.by_seed for cell in cells)
             if differences := [after[seed] - before[seed] for seed in after if seed in before]:
                 estimate, sign = mean_estimate(differences), comparison.measure(dataset).sign
+                if spans := [cell.estimated_interval for cell in cells if cell.estimated_interval]:
+                    margin = math.hypot(*((high - low) / 2 for low, high in spans))
+                    estimate = estimate._replace(margin=margin)
                 changes.append(Change(dataset, reward, method, estimate, sign))
     return changes
 

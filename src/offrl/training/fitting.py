@@ -15,7 +15,8 @@ from offrl.algorithms.base import Algorithm
 from offrl.devices import device_name
 from offrl.errors import OffrlError
 from offrl.memory import require_memory
-from offrl.runs import Record, RunFolder
+from offrl.records import Record
+from offrl.runs import RunFolder
 from offrl.storage import named_arrays, read_arrays, restore, write_arrays
 from offrl.training.arithmetic import update_cost
 from offrl.training.loop import (

@@ -38,6 +38,13 @@ class Prepared(NamedTuple):
     """The fingerprints of the other episodes."""
 
 
+def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
+    if algorithm.needs_episodes:
+        data.require_episodes(name)
+    elif isinstance(algorithm, ValueLearner):
+        data.require_order()
+
+
 def prepare(
     algorithm: Algorithm,
     data: Dataset,

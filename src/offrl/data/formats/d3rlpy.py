@@ -1,15 +1,24 @@
 """The .h5 files of d3rlpy, versions 1 and 2."""
 
-from itertools import pairwise
+from dataclasses import replace
 
 import h5py
 import numpy as np
 
 from offrl.data.boundaries import offsets_of
 from offrl.data.columns import as_flags, as_numbers, as_scalars, require_rows
-from offrl.data.dataset import Dataset, Episode
+from offrl.data.dataset import Dataset, Episode, from_rows
 from offrl.data.formats.hdf5 import read_array
 from offrl.errors import OffrlError, prefixed
+
+LATE_NOTE = (
+    "As in all files from before d3rlpy 1, each reward was stored a row after its action, and an "
+    "episode's last row holds only its final observation. They are read so."
+)
+UNVERSIONED_NOTE = (
+    "There is no 'version', but episodes do not start with the reward of 0 that d3rlpy wrote "
+    "before version 1. So each reward is taken to be for the action in its own row."
+)
 
 
 def recognises(file: h5py.File) -> bool:
@@ -35,20 +44,17 @@ def _read_version_1(file: h5py.File) -> Dataset:
         terminals=terminals,
         episode_terminals=ends,
     )
-    offsets = offsets_of(ends)
-    episodes = [
-        # `terminals` may mark the row before the last too, so only the last is read.
-        Episode(
-            observations[start:stop],
-            actions[start:stop],
-            rewards[start:stop],
-            terminated=terminals[stop - 1],
-            truncated=ends[stop - 1],
+    discrete, offsets = bool(read_array(file, "discrete_action")), offsets_of(ends)
+    terminals &= ends  # it may mark the row before the last too
+    if "version" in file or len(rewards) == 0 or rewards[offsets[:-1]].any():
+        data = from_rows(
+            observations, actions, rewards, terminals, ends & ~terminals, discrete=discrete
         )
-        for start, stop in pairwise(offsets)
-        if stop > start
-    ]
-    return Dataset.from_episodes(episodes, discrete=bool(read_array(file, "discrete_action")))
+        return data if "version" in file else replace(data, notes=(*data.notes, UNVERSIONED_NOTE))
+    rows = np.delete(np.arange(len(rewards)), offsets[1:] - 1)
+    outcomes = (each[rows + 1] for each in (rewards, terminals, ends & ~terminals, observations))
+    data = from_rows(observations[rows], actions[rows], *outcomes, discrete=discrete)
+    return replace(data, notes=(LATE_NOTE, *data.notes))
 
 
 def _read_version_2(file: h5py.File) -> Dataset:
@@ -68,4 +74,9 @@ def _read_version_2(file: h5py.File) -> Dataset:
                 )
             )
     # Version 2 stores no action type, so the array's type is all that declares one.
-    return Dataset.from_episodes(episodes, discrete=whole_numbers)
+    data = Dataset.from_episodes(episodes, discrete=whole_numbers)
+    if len(data.states) > data.steps:
+        return data
+    # d3rlpy cut these episodes from flat arrays by their flags, so they may have any of its faults.
+    columns = data.states, data.actions, data.rewards, data.terminals, data.timeouts
+    return from_rows(*columns, discrete=whole_numbers)

@@ -5,6 +5,7 @@ which pad its first stack. A game's 50 checkpoints hold 350 GB, so only a part i
 """
 
 import gzip
+import math
 import re
 import zlib
 from collections.abc import Iterator
@@ -16,8 +17,9 @@ from typing import IO, Any
 import numpy as np
 
 from offrl.data.blocks import aligned_empty
-from offrl.data.columns import as_flags, as_scalars, require_rows, require_size
+from offrl.data.columns import as_flags, as_scalars, require_rows, require_size, size_as_numbers
 from offrl.data.dataset import Dataset, Origin
+from offrl.data.formats.npz import array_header
 from offrl.data.frames import ATARI_SHAPE
 from offrl.errors import OffrlError, prefixed
 
@@ -93,9 +95,7 @@ def _opened(file: Path) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]
         try:
             stream: Any
             with gzip.open(file) as stream:
-                np.lib.format.read_magic(stream)
-                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
-                yield stream, shape, dtype
+                yield stream, *array_header(stream)
         except OffrlError:
             raise
         except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
@@ -106,7 +106,8 @@ def _column(frames_file: Path, name: str) -> np.ndarray:
     stem = name if name == "add_count" else f"$store$_{name}"
     file = frames_file.with_name(frames_file.name.replace("$store$_observation", stem))
     with _opened(file) as (stream, shape, dtype):
-        require_size(name, size := int(np.prod(shape)) * dtype.itemsize)
+        require_size(name, size_as_numbers(shape, dtype))
+        size = math.prod(shape) * dtype.itemsize
         values = np.frombuffer(stream.read(size), dtype).reshape(shape or 1)
         return as_flags(name, values) if name == "terminal" else as_scalars(name, values)
 

@@ -8,8 +8,11 @@ import h5py
 import numpy as np
 
 from offrl.data.blocks import aligned_empty
-from offrl.data.columns import missing_key, require_size
+from offrl.data.columns import missing_key, require_size, size_as_numbers
 from offrl.errors import OffrlError
+
+MOST_COMPRESSION = 2000
+"""Twice what gzip can reach."""
 
 
 @contextmanager
@@ -39,6 +42,10 @@ def member(group: h5py.Group, key: str) -> h5py.Group | h5py.Dataset:
     return group[key]
 
 
+def loaded_size(node: h5py.Dataset) -> int:
+    return size_as_numbers(node.shape, node.dtype) if node.shape else 0
+
+
 @_damage_reported()
 def read_array(group: h5py.Group, *path: str) -> np.ndarray:
     node = group
@@ -50,7 +57,12 @@ def read_array(group: h5py.Group, *path: str) -> np.ndarray:
         raise OffrlError(f"{node.name!r} should be an array, not a group.")
     if node.external or node.is_virtual:
         raise OffrlError(f"{node.name!r} is stored in external files. Store it in the file itself.")
-    require_size(node.name, 0 if node.shape is None else node.nbytes)
+    require_size(node.name, size := loaded_size(node))
+    if size > 2**26 and node.nbytes > MOST_COMPRESSION * node.id.get_storage_size():
+        raise OffrlError(
+            f"{node.name!r} declares the shape {node.shape}, but the file holds next to none of "
+            "those values. It may never have been filled."
+        )
     if node.shape and node.size and node.dtype.kind in "uf":
         node.read_direct(array := aligned_empty(node.shape, node.dtype))
         return array

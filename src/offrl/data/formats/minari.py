@@ -21,10 +21,11 @@ from offrl.data.columns import (
     require_size,
 )
 from offrl.data.dataset import UNKNOWN, Dataset, Episode, Origin
+from offrl.data.formats import npz
 from offrl.data.formats.hdf5 import member, open_hdf5, read_array
-from offrl.data.formats.minari_writing import TABLE_ROWS_FILE
+from offrl.data.formats.minari_writing import LINKS_FILE, TABLE_ROWS_FILE
 from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
-from offrl.errors import OffrlError, prefixed
+from offrl.errors import OffrlError, prefixed, printable
 from offrl.files import read_json
 
 PASSIVE_WRAPPERS = ("DataCollector", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit")
@@ -33,6 +34,8 @@ STANDARD_ATARI = {"frame_skip": 4, "screen_size": 84, "terminal_on_life_loss": F
 
 Space = dict[str, Any]
 MANY_STEPS = 2_000_000
+BYTES_PER_ROW = 200
+"""At least, while an Arrow or Parquet episode is read."""
 
 ReadColumn = Callable[..., np.ndarray]
 """Reads one episode's array, given its path: a column's name, then any Dict or Tuple keys."""
@@ -57,7 +60,7 @@ def read(folder: Path) -> Dataset:
         store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
     except OffrlError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
         raise OffrlError(
             f"metadata.json is not Minari's, or lacks a space or a count ({error!r})."
         ) from error
@@ -87,6 +90,7 @@ def read(folder: Path) -> Dataset:
     notes = [str(note) for note in metadata.get("import_notes") or ()]
     if origin.observation_names:
         data = _as_imported(data, origin, folder / TABLE_ROWS_FILE)
+        data = _relinked(data, folder / LINKS_FILE) if metadata.get("has_links") else data
     elif short := [
         n for n, each in episodes.items() if len(each.observations) == len(each.rewards)
     ]:
@@ -120,6 +124,21 @@ def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
         next_rows=next_rows,
         table_rows=np.append(np.delete(numbers, places), numbers[places][is_real]),
     )
+
+
+def _relinked(data: Dataset, file: Path) -> Dataset:
+    assert data.table_rows is not None
+    try:
+        with npz.opened(file) as (_, column):
+            next_rows, later, rows = map(column, ("next_rows", "states", "rows"))
+        states = np.concatenate([data.observations, later])
+        is_known = np.isin(next_rows, np.arange(UNKNOWN, len(states)))
+        if is_known.shape != (data.steps,) or not is_known.all() or len(rows) != len(later):
+            raise ValueError
+    except (OSError, ValueError) as error:
+        raise OffrlError(f"{file.name} is missing or damaged. Import the table again.") from error
+    rows = np.append(data.table_rows[: data.steps], rows)
+    return replace(data, states=states, next_rows=next_rows.astype(np.int64), table_rows=rows)
 
 
 class _StateStore:
@@ -225,11 +244,16 @@ def _hdf5_episodes(folder: Path) -> Iterator[tuple[int, ReadColumn]]:
 
 
 def _table_episodes(folder: Path, storage: str) -> Iterator[tuple[int, ReadColumn]]:
-    read_table = pl.read_ipc if storage == "arrow" else pl.read_parquet
+    scan = pl.scan_ipc if storage == "arrow" else pl.scan_parquet
     for number in sorted(int(each.name) for each in folder.iterdir() if each.name.isdecimal()):
         paths = sorted((folder / str(number)).glob(f"[!._]*.{storage}"))
         try:
-            table = pl.concat([read_table(path.read_bytes()) for path in paths])
+            stored = pl.concat([scan(path.read_bytes()) for path in paths])
+            rows = stored.select(pl.len()).collect().item()  # from the headers alone
+            require_size(f"episode {number}, of {rows:,} rows,", rows * BYTES_PER_ROW)
+            table = stored.collect()
+        except OffrlError:
+            raise
         except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError) as e:
             raise OffrlError(f"episode {number} is missing, cut short or damaged ({e}).") from e
         yield number, partial(_table_column, table)
@@ -249,8 +273,15 @@ def _table_column(table: pl.DataFrame, name: str, *keys: str) -> np.ndarray:
 def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...], ...]) -> Origin:
     collected = json.loads(metadata.get("env_spec") or "{}")
     evaluated = json.loads(metadata.get("eval_env_spec") or "{}") or collected
+    notes, kwargs = [], dict(evaluated.get("kwargs") or {})
+    if maze := _unmirrored(kwargs.get("maze_map"), _env_settings(collected).get("maze_map")):
+        evaluated = evaluated | {"kwargs": kwargs | {"maze_map": maze}}
+        notes.append(
+            "The evaluation maze that the data names is a mirror image of the maze that it was "
+            "collected in. It is turned back, with its start and goal."
+        )
     before, after = _env_settings(collected), _env_settings(evaluated)
-    notes = [
+    notes += [
         f"The data was collected with {key} = {before.get(key)!r}; "
         f"its evaluation environment has {after.get(key)!r}."
         for key in sorted(before.keys() | after.keys())
@@ -264,7 +295,7 @@ def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...],
     if low is not None and high is not None and -np.inf < float(low) < float(high) < np.inf:
         references = float(low), float(high)
     return Origin(
-        name=str(metadata.get("dataset_id") or folder.resolve().parent.name),
+        name=printable(str(metadata.get("dataset_id") or folder.resolve().parent.name)),
         env=evaluated.get("id"),
         env_kwargs=dict(evaluated.get("kwargs") or {}),
         max_episode_steps=evaluated.get("max_episode_steps"),
@@ -279,6 +310,18 @@ def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...],
         action_names=tuple(map(str, metadata.get("action_names") or ())),
         targets=tuple(range(int(metadata["total_episodes"]))[n] for n in targets),
     )
+
+
+def _unmirrored(maze: Any, collected: Any) -> list[list[Any]] | None:
+    """`maze` flipped so that its walls are those of `collected`, if they are not already."""
+    if not (maze and collected):
+        return None
+    cells, walls = np.array(maze, object), np.array(collected, object) == 1
+    flips = (
+        (cells, cells[:, ::-1], cells[::-1], cells[::-1, ::-1], cells.T) if cells.ndim == 2 else ()
+    )
+    fitting = next((each for each in flips if np.array_equal(each == 1, walls)), cells)
+    return None if fitting is cells else fitting.tolist()
 
 
 def _is_expected(wrapper: dict[str, Any]) -> bool:

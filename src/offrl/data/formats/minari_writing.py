@@ -1,5 +1,6 @@
 """Writing datasets that Minari itself loads."""
 
+import io
 import json
 from collections.abc import Iterable, Mapping
 from functools import cache, lru_cache, partial
@@ -18,6 +19,8 @@ MINARI_VERSION = "0.5.3"
 """The layout has not changed since, and Minari refuses versions later than its own."""
 TABLE_ROWS_FILE = "table_rows.npy"
 """Beside an imported dataset's metadata: the table's row for each stored observation."""
+LINKS_FILE = "table_links.npz"
+"""Where each step led, if that is not always the following row, as Minari takes it to be."""
 # h5py's own layer takes several times as long as these calls, which shows with many episodes.
 _UNDATED, _UNDATED_GROUP = map(h5py.h5p.create, (h5py.h5p.DATASET_CREATE, h5py.h5p.GROUP_CREATE))
 _UNDATED.set_obj_track_times(False)
@@ -36,6 +39,8 @@ class Recording(NamedTuple):
     rewards: np.ndarray
     terminated: bool
     seed: int | None
+    is_finished: bool = True
+    """If it did not terminate, it met its time limit."""
 
 
 def write(
@@ -45,7 +50,6 @@ def write(
     action_space: gym.Space,
     metadata: Mapping[str, Any],
 ) -> None:
-    """Write whole episodes: each one that did not terminate met its time limit."""
     described = {
         "observation_space": json.dumps(describe_space(observation_space)),
         "action_space": json.dumps(describe_space(action_space)),
@@ -54,7 +58,8 @@ def write(
     arrays = folder / "data" / "main_data.hdf5"
     lengths = []
     flags: dict[tuple[int, bool], bytes] = {}  # alike in many episodes, so stored once and linked
-    with h5py.File(arrays, "w", track_order=True) as file:
+    content = io.BytesIO()  # since HDF5 crashes the process if a write to the disk fails
+    with h5py.File(content, "w", track_order=True) as file:
         for number, episode in enumerate(episodes):
             path, steps = f"episode_{number}".encode(), len(episode.rewards)
             group = h5py.Group(h5py.h5g.create(file.id, path, gcpl=_UNDATED_GROUP))
@@ -65,13 +70,14 @@ def write(
             for name in ("observations", "actions", "rewards"):
                 _store(group, name, getattr(episode, name))
             for name in ("terminations", "truncations"):
-                is_set = episode.terminated == (name == "terminations")
+                is_set = episode.is_finished and episode.terminated == (name == "terminations")
                 if (steps, is_set) in flags:
                     group.id.links.create_hard(name.encode(), file.id, flags[steps, is_set])
                 else:
                     _store(group, name, is_set & (np.arange(steps) == steps - 1))
                     flags[steps, is_set] = b"/".join([path, name.encode()])
             lengths.append(steps)
+    arrays.write_bytes(content.getbuffer())
     counted = {
         "total_episodes": len(lengths),
         "total_steps": sum(lengths),
@@ -91,8 +97,9 @@ def write_imported(folder: Path, data: Dataset) -> None:
     def recording(first: int, last: int) -> Recording:
         final, steps = data.next_rows[last], slice(first, last + 1)
         states = np.append(np.arange(first, last + 1), last if final == UNKNOWN else final)
+        is_finished = bool(data.terminals[last] | data.timeouts[last])
         outcome = data.rewards[steps], bool(data.terminals[last])
-        return Recording(data.states[states], data.actions[steps], *outcome, None)
+        return Recording(data.states[states], data.actions[steps], *outcome, None, is_finished)
 
     low, high = np.array(origin.action_limits or (data.actions.min(0), data.actions.max(0)))
     actions: gym.Space = (
@@ -100,12 +107,15 @@ def write_imported(folder: Path, data: Dataset) -> None:
         if data.discrete
         else gym.spaces.Box(low, high, dtype=np.float64)
     )
+    is_apart = data.next_rows != np.arange(1, data.steps + 1)
+    has_links = bool(np.delete(is_apart, data.last_rows).any())
     about = {
         "dataset_id": origin.name,
         "observation_names": origin.observation_names,
         "action_names": origin.action_names,
         "endless": origin.endless,
         "import_notes": data.notes,
+        "has_links": has_links,
     }
     observations = gym.spaces.Box(-np.inf, np.inf, data.states.shape[1:], np.float64)
     write(folder, map(recording, data.offsets, data.last_rows), observations, actions, about)
@@ -114,6 +124,9 @@ def write_imported(folder: Path, data: Dataset) -> None:
     np.save(
         folder / "data" / TABLE_ROWS_FILE, np.insert(rows[: data.steps], data.offsets[1:], finals)
     )
+    if has_links:
+        file, later = folder / "data" / LINKS_FILE, slice(data.steps, None)
+        np.savez(file, next_rows=data.next_rows, states=data.states[later], rows=rows[later])
 
 
 def describe_space(space: gym.Space) -> dict[str, Any]:

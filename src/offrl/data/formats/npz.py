@@ -2,40 +2,65 @@
 
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
-from offrl.data.columns import as_flags, as_scalars, missing_key, require_rows, require_size
+from offrl.data.columns import (
+    as_flags,
+    as_scalars,
+    missing_key,
+    require_rows,
+    require_size,
+    size_as_numbers,
+)
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d4rl
 from offrl.errors import OffrlError
 
 
-def read(path: Path) -> Dataset:
+def array_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
+    """The shape and type of a .npy stream, which is left at its first value."""
+    is_first_version = np.lib.format.read_magic(stream) == (1, 0)
+    reader = getattr(np.lib.format, f"read_array_header_{1 if is_first_version else 2}_0")
+    shape, _, dtype = reader(stream)
+    return shape, dtype
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], np.ndarray]]]:
+    """The keys, and a function that reads an array once its header shows that it fits in memory."""
     try:
         with zipfile.ZipFile(path) as archive:
-            sizes = {
-                each.filename.removesuffix(".npy"): each.file_size for each in archive.filelist
-            }
-        with np.load(path, allow_pickle=False) as file:
+            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
             def column(key: str) -> np.ndarray:
-                if key not in sizes:
-                    raise missing_key(key, sizes)
-                require_size(key, sizes[key])
-                return file[key]
+                if key not in members:
+                    raise missing_key(key, members)
+                with archive.open(members[key]) as stream:
+                    require_size(key, size_as_numbers(*array_header(stream)))
+                    stream.seek(0)
+                    return np.lib.format.read_array(stream, allow_pickle=False)
 
-            if "episode_starts" not in sizes and "obs" not in sizes:
-                return d4rl.from_columns(column, sizes)
-            observations, actions, rewards = map(column, ("obs", "actions", "rewards"))
-            starts = as_flags("episode_starts", column("episode_starts"))
+            yield list(members), column
     except OffrlError:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise OffrlError(
             f"not a whole .npz file of plain arrays; pickled objects are never loaded ({error})."
         ) from error
+
+
+def read(path: Path) -> Dataset:
+    with opened(path) as (keys, column):
+        if "episode_starts" not in keys and "obs" not in keys:
+            return d4rl.from_columns(column, keys, path.stem)
+        observations, actions, rewards = map(column, ("obs", "actions", "rewards"))
+        starts = as_flags("episode_starts", column("episode_starts"))
+        reached = column(key) if (key := d4rl.next_key(keys)) else None
     rewards = as_scalars("rewards", rewards)
     require_rows(len(rewards), episode_starts=starts)
     # A start follows every ending, and the file holds whole episodes only.
@@ -45,6 +70,7 @@ def read(path: Path) -> Dataset:
         actions=actions,
         rewards=rewards,
         terminals=ends,
+        next_observations=reached,
         episode_ends=ends,
         discrete=actions.dtype.kind in "iu" and actions.size == len(rewards),
     )

@@ -7,16 +7,15 @@ import numpy as np
 
 from offrl.data.columns import as_numbers, missing_key, require_rows
 from offrl.data.dataset import Dataset
-from offrl.data.formats import unpickling
+from offrl.data.formats import d4rl, unpickling
 from offrl.errors import OffrlError, prefixed
 
 SPELLINGS = {
     "observations": ("observations", "observation"),
     "actions": ("actions", "action"),
     "rewards": ("rewards", "reward"),
-    "next_observations": ("next_observations", "next_observation"),
-    "terminals": ("terminals", "terminal", "dones"),
-    "timeouts": ("timeouts", "timeout"),
+    "terminals": ("terminals", "terminal", "terminations", "terminated", "dones", "done"),
+    "timeouts": ("timeouts", "timeout", "truncations", "truncated"),
 }
 REQUIRED = ("observations", "actions", "rewards")
 
@@ -43,8 +42,8 @@ def read(path: Path) -> Dataset:
 
 def _columns(episode: dict[Any, Any], allowance: list[int]) -> dict[str, np.ndarray]:
     columns = {}
-    for name, spellings in SPELLINGS.items():
-        if key := next((each for each in spellings if each in episode), None):
+    for name, spellings in (SPELLINGS | {"next_observations": (d4rl.next_key(episode),)}).items():
+        if key := next((each for each in spellings if each and each in episode), None):
             columns[name] = as_numbers(key, _unpacked(episode[key], allowance))
         elif name in REQUIRED:
             raise missing_key(name, episode)

@@ -9,10 +9,12 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from offrl.data.order import later_twins
 from offrl.data.tables import times
 from offrl.data.tables.expression import Expression
 from offrl.data.tables.numbers import as_columns
 from offrl.data.tables.table import ENCODING_HINT, UNREADABLE, Table, named, table_rows
+from offrl.data.tables.unused import Unused, plain_role
 from offrl.errors import OffrlError
 
 Named = dict[str, np.ndarray]
@@ -40,6 +42,7 @@ class Options(BaseModel):
     observations: Annotated[Names, Field(min_length=1)]
     actions: Annotated[Names, Field(min_length=1)]
     reward: str
+    next_observations: Names | None = None
     episode: Names = ()
     time: str | None = None
     terminal: str | None = None
@@ -61,6 +64,8 @@ class Columns:
 
     rows: np.ndarray
     observations: Named
+    next_observations: Named
+    """Empty, or a column for each of the observations, in their order."""
     actions: Named
     reward: Expression
     reward_uses_flag: bool
@@ -71,6 +76,7 @@ class Columns:
     ids: np.ndarray | None
     times: Sequence[np.ndarray | None]
     """Each way to read the time column."""
+    unused: Unused
 
 
 def read_columns(table: Table, options: Options) -> Columns:
@@ -79,31 +85,35 @@ def read_columns(table: Table, options: Options) -> Columns:
             raise OffrlError(f"The {role} must be one column, but {name!r} matches {len(found)}.")
         return found[0]
 
-    given = {role: getattr(options, role) for role in ("time", "terminal", "timeout")}
-    roles = {role: single(role, name) for role, name in given.items() if name}
+    def expression(role: str, text: str) -> Expression:
+        if table.matches(text):
+            return Expression.of_column(text)
+        return Expression(text, role, has_pi=bool(named(table.names, "pi")))
+
+    texts = {role: getattr(options, role) for role in ("reward", "terminal", "timeout")}
+    formulas = {role: expression(role, x) for role, x in texts.items() if x or role == "reward"}
+    inputs = {
+        role: {name: single(role, name) for name in formula.columns}
+        for role, formula in formulas.items()
+    }
+    clock = single("time", options.time) if options.time else None
     episode = table.positions(options.episode)
-    is_column = bool(named(table.names, options.reward))
-    reward = (
-        Expression.of_column(options.reward)
-        if is_column
-        else Expression(options.reward, has_pi=bool(named(table.names, "pi")))
-    )
-    inputs = {name: single("reward's input", name) for name in reward.columns}
-    taken = {*roles.values(), *episode, *(inputs.values() if is_column else ())}
+    taken = {*episode, *(() if clock is None else (clock,))}
+    taken |= {n for role, own in inputs.items() if formulas[role].is_column for n in own.values()}
     actions = table.positions(options.actions, taken)
-    observations = table.positions(options.observations, {*taken, *actions})
+    observations, later = _observations(table, options, {*taken, *actions})
     if both := set(actions) & set(observations):
         raise OffrlError(f"{table.names[min(both)]!r} is both an observation and an action.")
 
-    frame = table.fetch(
-        sorted({*roles.values(), *episode, *inputs.values(), *actions, *observations})
-    )
+    numeric = {*observations, *later, *actions, *(n for x in inputs.values() for n in x.values())}
+    used = numeric | taken
+    spare = [n for n, name in enumerate(table.names) if n not in used and plain_role(name)]
+    frame = table.fetch(sorted({*used, *spare}))
     if frame.is_empty():
         raise OffrlError("it has no rows below its header.")
-    rows, clock = frame["row"], roles.get("time")
-    if clock is not None and not times.is_numeric(frame[str(clock)]):
-        del roles["time"]
-    numeric = {*observations, *actions, *inputs.values(), *roles.values()}
+    rows = frame["row"]
+    if clock is not None and times.is_numeric(frame[str(clock)]):
+        numeric.add(clock)
     cells = {table.names[position]: frame[str(position)] for position in sorted(numeric)}
     values = as_columns(cells, rows, options.decimal, table.delimiter, options.drop_missing)
 
@@ -115,28 +125,67 @@ def read_columns(table: Table, options: Options) -> Columns:
             raise OffrlError(f"Column {table.names[position]!r} must hold one number per row.")
         return parts[0]
 
-    flags = {role: scalar(position) for role, position in roles.items()}
-    readings: Sequence[np.ndarray | None] = [flags.pop("time", None)]
-    if clock is not None and "time" not in roles:
+    readings: Sequence[np.ndarray | None] = [None]
+    if clock in numeric:
+        readings = [scalar(clock)]
+    elif clock is not None:
         readings = times.readings(table.names[clock], frame[str(clock)], rows, options.date_order)
-    for role, flag in flags.items():
+    given = {role: {name: scalar(n) for name, n in own.items()} for role, own in inputs.items()}
+    reward, flags = formulas.pop("reward"), {}
+    for role, formula in formulas.items():
+        flag = np.broadcast_to(formula(given[role]), len(rows))
         if (odd := ~np.isin(flag, (0, 1)) & ~np.isnan(flag)).any():
             raise OffrlError(
-                f"The {role} column must be 0 or 1, or true or false, but it is {flag[odd][0]:g} "
+                f"The {role} must be 0 or 1, or true or false, but it is {flag[odd][0]:g} "
                 f"in {table_rows(rows.filter(odd))}."
             )
+        flags[role] = flag == 1
+    seen, reached = several(observations), several(later)
+    if reached and len(reached) != len(seen):
+        raise OffrlError(
+            f"There are {len(seen)} observation columns, but {len(reached)} next observations."
+        )
+    flag_columns = {n for role in flags if formulas[role].is_column for n in inputs[role].values()}
     ids = [_id_column(table.names[each], frame[str(each)], rows) for each in episode]
+    plain = {table.names[n]: frame[str(n)] for n in spare if not frame[str(n)].dtype.is_nested()}
     return Columns(
         rows=rows.to_numpy().astype(np.int64),
-        observations=several(observations),
+        observations=seen,
+        next_observations=reached,
         actions=several(actions),
         reward=reward,
-        reward_uses_flag=any(roles.get(k) in inputs.values() for k in ("terminal", "timeout")),
-        reward_inputs={name: scalar(position) for name, position in inputs.items()},
-        flags={role: flag == 1 for role, flag in flags.items()},
+        reward_uses_flag=not flag_columns.isdisjoint(inputs["reward"].values()),
+        reward_inputs=given["reward"],
+        flags=flags,
         ids=_numbered(ids) if ids else None,
         times=readings,
+        unused=Unused(plain, rows),
     )
+
+
+def _observations(table: Table, options: Options, taken: set[int]) -> tuple[list[int], list[int]]:
+    """The positions of the observations, and of their next values if the table has those."""
+    names, later = table.names, table.positions(options.next_observations or (), taken)
+    seen = table.positions(options.observations, {*taken, *later})
+    if both := set(seen) & set(later):
+        raise OffrlError(f"{names[min(both)]!r} is both an observation and a next observation.")
+    if options.next_observations is not None:
+        twins = later_twins((names[n] for n in seen), (names[n] for n in later))
+        is_named = len(set(twins.values())) == len(seen) == len(later)
+        return seen, [names.index(twin) for twin in twins.values()] if is_named else later
+    listed = {n for name in options.observations for n in named(names, name)}
+    free = (name for n, name in enumerate(names) if n not in taken and n not in listed)
+    twins = later_twins((names[n] for n in seen), free)
+    matched = [names[n] for n in seen if names[n] in twins.values()]
+    present = [n for n in seen if names[n] not in matched]
+    if all(names[n] in twins for n in present):
+        return present, table.positions([twins[names[n]] for n in present])
+    if matched:
+        raise OffrlError(
+            f"The observations' pattern takes in {matched[0]!r}, which looks like a next "
+            "observation, and so is not known when the policy acts. List them by name."
+        )
+    return seen, []
 
 
 def _id_column(name: str, column: pl.Series, rows: pl.Series) -> pl.Series:

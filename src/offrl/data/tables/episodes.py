@@ -22,6 +22,8 @@ class Arrangement:
     """The rows to use, in sequence."""
     ends: np.ndarray
     """For each of those, whether an id or a gap in time ends its episode."""
+    skips: np.ndarray
+    """Whether rows are missing after it, within its episode."""
     notes: list[str] = field(default_factory=list)
 
 
@@ -42,7 +44,7 @@ def arranged(
                 f"An episode's id comes back after another's, in {table_rows(rows[again])}. Give "
                 "--time to put the rows in order, or more columns in --episode if ids are reused."
             )
-        return Arrangement(np.arange(len(rows)), ends)
+        return Arrangement(np.arange(len(rows)), ends, np.zeros_like(ends))
 
     notes = []
     if len(restarts := _restarts(groups, times, columns)):
@@ -67,9 +69,15 @@ def arranged(
     is_gap = inside & (steps > (gap or _longest_step(steps[inside & (steps > 0)])))
     cuts_at_gaps = ids is None or gap is not None
     if is_gap.any():
-        fate = "Episodes end there." if cuts_at_gaps else "To end episodes there, give --gap."
+        fate = (
+            "Episodes end there."
+            if cuts_at_gaps
+            else "The episodes go on, but those steps are not taken to lead to the following row. "
+            "--gap sets the longest step, and ends episodes at longer ones."
+        )
         notes.append(f"Gaps in time after {table_rows(rows[order[:-1][is_gap]])}. {fate}")
-    return Arrangement(order, np.append(~inside | (is_gap & cuts_at_gaps), True), notes)
+    ends = np.append(~inside | (is_gap & cuts_at_gaps), True)
+    return Arrangement(order, ends, np.append(is_gap, False) & ~ends, notes)
 
 
 def _require_one_clock(

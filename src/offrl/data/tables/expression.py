@@ -1,4 +1,4 @@
-"""Arithmetic over columns, for rewards. The text is parsed and walked, and never run."""
+"""Arithmetic over columns, for rewards and flags. The text is parsed and walked, and never run."""
 
 import ast
 import re
@@ -48,13 +48,13 @@ _QUOTED = re.compile(r"`([^`]*)`|\"([^\"]*)\"|'([^']*)'|(\^)")
 class Expression:
     """A column's name goes in quotes or backticks unless it is one plain word."""
 
-    def __init__(self, text: str, has_pi: bool = False) -> None:
+    def __init__(self, text: str, role: str = "reward", has_pi: bool = False) -> None:
         """With `has_pi`, pi is a column."""
         if len(text) > LONGEST:
-            raise OffrlError(f"The reward has {len(text):,} characters; the limit is {LONGEST:,}.")
+            raise OffrlError(f"The {role} has {len(text):,} characters; the limit is {LONGEST:,}.")
         source = _QUOTED.sub(lambda m: "**" if m[4] else repr(m[1] or m[2] or m[3] or ""), text)
         self.columns: list[str] = []
-        self.is_column, self.has_pi = False, has_pi
+        self.role, self.is_column, self.has_pi = role, False, has_pi
         try:
             self._compute = self._compiled(ast.parse(source.strip(), mode="eval").body)
         except OffrlError:
@@ -100,19 +100,19 @@ class Expression:
                 return applied(lambda *each: reduce(test, each), *values)
             case ast.Call(ast.Name(name), arguments, []):
                 if name not in FUNCTIONS:
-                    raise unknown_name("function in the reward:", name, FUNCTIONS)
+                    raise unknown_name(f"function in the {self.role}:", name, FUNCTIONS)
                 count, function = FUNCTIONS[name]
                 if len(arguments) != count:
                     raise OffrlError(
-                        f"In the reward, {name} takes {count}, not {len(arguments)}, values."
+                        f"In the {self.role}, {name} takes {count}, not {len(arguments)}, values."
                     )
                 return applied(function, *arguments)
         raise self._not_arithmetic(ast.unparse(node))
 
     def _not_arithmetic(self, part: str) -> OffrlError:
         return OffrlError(
-            f"The reward is neither a column nor arithmetic over columns, at {part!r}. Put a name "
-            'with spaces or signs in quotes, as in -abs("tank level" - 50).'
+            f"The {self.role} is neither a column nor arithmetic over columns, at {part!r}. Put a "
+            'name with spaces or signs in quotes, as in -abs("tank level" - 50).'
         )
 
 

@@ -13,7 +13,7 @@ from offrl.data.formats import minari_writing
 from offrl.data.tables.columns import Options, read_columns
 from offrl.data.tables.steps import as_dataset
 from offrl.data.tables.table import open_table
-from offrl.errors import OffrlError, invalid_values, prefixed
+from offrl.errors import OffrlError, invalid_values, prefixed, printable
 from offrl.files import built_aside
 
 
@@ -41,7 +41,7 @@ def import_table(table: Any, *, out: str | PathLike[str] | None = None, **option
             raise OffrlError(f"it is damaged, or has a stray quotation mark ({reason}).") from error
         del opened  # which holds the whole text
         data = as_dataset(
-            columns, chosen, folder.name if folder else path.stem if path else "table"
+            columns, chosen, printable(folder.name if folder else path.stem if path else "table")
         )
     if folder is None:
         return data

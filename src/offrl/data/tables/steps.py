@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offrl.data import boundaries
-from offrl.data.dataset import UNKNOWN, Dataset, Origin
+from offrl.data import boundaries, order
+from offrl.data.dataset import UNKNOWN, Dataset, Origin, link
 from offrl.data.tables import episodes
 from offrl.data.tables.columns import Columns, Named, Options
 from offrl.data.tables.episodes import Arrangement
@@ -21,37 +21,90 @@ class Rows(NamedTuple):
 
     numbers: np.ndarray
     seen: Named
+    later: Named
     taken: Named
     rewards: np.ndarray
     terminals: np.ndarray
+    timeouts: np.ndarray
     ends: np.ndarray
+    skips: np.ndarray
     is_final: np.ndarray
     """It is no step, and only shows where its episode ended."""
+    clock: bool | None
+    """Whether a clock runs forward along them; None if there is none."""
 
 
 def as_dataset(columns: Columns, options: Options, name: str) -> Dataset:
-    plan = _arrangement(columns, options)
-    data = _episodes(_in_sequence(columns, plan, options), options, name, plan.notes)
+    plan = _without_resets(columns, _arrangement(columns, options), options)
+    table = _in_sequence(columns, plan, options)
+    data = _episodes(table, options, name, plan.notes)
+    if data.is_loose and options.next_observations is None:
+        raise OffrlError(
+            f"The rows are not in order: {next(iter(table.later))!r} and the other next "
+            "observations are not what the following rows start from. Give --time and --episode to "
+            "order them, or --next-observations to import each row as a transition of its own. If "
+            "those columns are no next observations, give --next-observations ''."
+        )
+    if not (table.later or table.clock or _is_in_order(data, options, table.clock)):
+        if options.episode or options.terminal or options.timeout:
+            raise OffrlError(order.NOT_IN_ORDER + order.way_out(is_table=True))
+        unknown, numbers = np.full(data.steps, UNKNOWN), data.table_rows
+        assert numbers is not None
+        data = replace(
+            data, states=data.observations, next_rows=unknown, table_rows=numbers[: data.steps]
+        )
     return _as_choices(data, options) if options.discrete else _within_limits(data, options)
 
 
+def _is_in_order(data: Dataset, options: Options, clock: bool | None) -> bool:
+    ends = np.zeros(data.steps, bool)
+    ends[-1 if data.origin.endless and not options.episode else data.last_rows] = True
+    parts = [data.observations, data.actions, data.rewards]
+    return order.in_order(parts, ends, has_ids=bool(options.episode) and clock is None)
+
+
+def _without_resets(columns: Columns, plan: Arrangement, options: Options) -> Arrangement:
+    """Without what a vector environment adds to its steps."""
+    if options.reward_timing == "next" or not columns.reward.is_column:
+        return plan
+    flagged = np.logical_or.reduce([np.zeros(len(columns.rows), bool), *columns.flags.values()])
+    ends = flagged[plan.order] if flagged.any() else plan.ends
+    rewards = columns.reward(columns.reward_inputs)[plan.order]
+    if not (columns.next_observations or (rewards[1:][ends[:-1]] == 0).any()):
+        return plan
+    seen = _side_by_side(columns.observations, plan.order)
+    later = columns.next_observations
+    reached = _side_by_side(later, plan.order) if later else None
+    rows = columns.rows[plan.order]
+    kept, notes = order.real_steps(seen, reached, rewards, ends, lambda x: table_rows(rows[x]))
+    if kept is None:
+        return plan
+    ends = np.append(plan.ends[kept][:-1], True)
+    return Arrangement(plan.order[kept], ends, plan.skips[kept], [*plan.notes, *notes])
+
+
 def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
-    order, notes, rows = plan.order, plan.notes, columns.rows[plan.order]
-    seen, taken = (
-        {n: x[order] for n, x in each.items()} for each in (columns.observations, columns.actions)
+    used, notes, rows = plan.order, plan.notes, columns.rows[plan.order]
+    seen, later, taken = (
+        {name: values[used] for name, values in each.items()}
+        for each in (columns.observations, columns.next_observations, columns.actions)
     )
     none = np.zeros(len(columns.rows), bool)
-    terminals, timeouts = (columns.flags.get(k, none)[order] for k in ("terminal", "timeout"))
-    terminals = _without_runs(terminals, plan.ends | timeouts, rows, notes)
+    terminals, timeouts = (columns.flags.get(k, none)[used] for k in ("terminal", "timeout"))
+    if options.episode:
+        terminals = _once_per_id(terminals, plan.ends, rows, notes)
     terminals = boundaries.true_endings(terminals, timeouts)
     ends = plan.ends | terminals | timeouts
+    if not options.episode:
+        columns.unused.require_no_other_ends(used, ends)
+    clock = bool(options.time) or columns.unused.clock_runs_forward(used, ends)
 
     is_late = options.reward_timing == "next"
     inputs = {}
     for key, values in columns.reward_inputs.items():
         is_action = any(values is action for action in columns.actions.values())
-        inputs[key] = np.roll(values[order], -1) if is_late and not is_action else values[order]
-    rewards = np.broadcast_to(columns.reward(inputs), len(order))
+        inputs[key] = np.roll(values[used], -1) if is_late and not is_action else values[used]
+    rewards = np.broadcast_to(columns.reward(inputs), len(used))
     has_no_action = np.logical_and.reduce([np.isnan(values) for values in taken.values()])
     has_no_reward = ~(np.abs(rewards) > 0) | (not columns.reward.is_column)
     is_final = ends & (is_late | (has_no_action & has_no_reward))
@@ -63,27 +116,58 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
         if columns.reward_uses_flag:
             raise OffrlError(lost)
         notes.append(lost)
-    return Rows(rows, seen, taken, rewards, terminals, ends, is_final)
+    flags = terminals, timeouts, ends, plan.skips, is_final
+    return Rows(rows, seen, later, taken, rewards, *flags, clock)
 
 
-def _episodes(table: Rows, options: Options, name: str, notes: list[str]) -> Dataset:
-    rows, seen, taken, rewards, terminals, ends, is_final = table
-    is_seen, faults = _finite(seen, np.ones_like(ends), rows)
-    is_whole, more = _finite(taken | {f"the reward {options.reward}": rewards}, ~is_final, rows)
-    if faults := (faults + more)[:MOST_NAMED_COLUMNS]:
+def _usable(table: Rows, options: Options, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    """Per row, whether it has a whole observation, and whether it is a whole step."""
+    rows, reward = table.numbers, {f"the reward {options.reward}": table.rewards}
+    is_seen, faults = _finite(table.seen, np.ones_like(table.ends), rows)
+    is_whole, more = _finite(table.taken | reward, ~table.is_final, rows)
+    has_next, last = _finite(table.later, ~table.ends, rows)
+    if faults := (faults + more + last)[:MOST_NAMED_COLUMNS]:
         listed = f"Missing or infinite values: {'; '.join(faults)}."
         if not options.drop_missing:
             raise OffrlError(f"{listed} Repair them, or leave those rows out with --drop-missing.")
         notes.append(f"{listed} Those steps were left out, and episodes are cut there.")
-    is_step = is_seen & is_whole & ~is_final
+    is_step = is_seen & is_whole & has_next & ~table.is_final
     if not is_step.any():
         raise OffrlError("no row is a whole step, with its observation, action and reward.")
-    reached = ~ends & np.roll(is_seen, -1)
-    before_final = ~ends & np.roll(is_final, -1)
-    terminals = terminals | (before_final & np.roll(terminals, -1))
-    ends = (ends | ~np.roll(is_step, -1))[is_step]
+    return is_seen, is_step
 
-    steps, terminals = np.flatnonzero(is_step), terminals[is_step]
+
+def _episodes(table: Rows, options: Options, name: str, notes: list[str]) -> Dataset:
+    is_seen, is_step = _usable(table, options, notes)
+    steps, before_final = np.flatnonzero(is_step), ~table.ends & np.roll(table.is_final, -1)
+    terminals, timeouts = (
+        (flag | (before_final & np.roll(flag, -1)))[steps]
+        for flag in (table.terminals, table.timeouts)
+    )
+    is_cut = (~np.roll(is_step, -1) & ~table.ends & ~before_final)[steps]  # by a missing value
+    ends, rewards = (table.ends | before_final)[steps] | is_cut, table.rewards[steps]
+    seen, numbers = _side_by_side(table.seen, steps), table.numbers[steps]
+    if table.later:
+        reached, reached_numbers = _side_by_side(table.later, steps), numbers
+        unusable = ~np.isfinite(reached).all(axis=1)
+    else:
+        following = (steps + 1) % len(is_step)
+        reached, reached_numbers = _side_by_side(table.seen, following), table.numbers[following]
+        unusable = (table.ends | table.skips | ~np.roll(is_seen, -1))[steps]
+    reached[unusable] = seen[unusable]
+
+    clues = seen, reached if table.later else None, terminals, ends & ~terminals
+    cuts = boundaries.find(*clues, np.zeros_like(ends), lambda x: table_rows(numbers[x]))
+    notes += cuts.notes
+    unfinished = ~ends  # of the last rows, those where next observations show a break
+    ends[cuts.offsets[1:] - 1] = True
+    if not options.terminal:
+        candidates = np.flatnonzero(ends & ~timeouts & ~is_cut)
+        found = boundaries.evident_endings([rewards, *reached.T, *seen.T], ends, candidates)
+        if found.size:
+            terminals[found] = True
+            notes.append(boundaries.endings_note(len(found), "--terminal 0"))
+
     piece = options.episode_steps
     if not piece and episodes.is_endless(
         ends, bool(options.episode or options.terminal or options.timeout)
@@ -93,33 +177,35 @@ def _episodes(table: Rows, options: Options, name: str, notes: list[str]) -> Dat
             f"The process is endless, so it is cut into episodes of {piece} steps. "
             "--episode-steps sets their length."
         )
-    offsets = boundaries.offsets_of(ends | episodes.piece_ends(ends, piece) if piece else ends)
-    if not options.timeout and terminals[at_limit := boundaries.at_time_limit(offsets)].any():
+    if piece:
+        unfinished &= ends
+        ends |= episodes.piece_ends(ends, piece)
+    offsets = boundaries.offsets_of(ends)
+    unfinished[at_limit := boundaries.at_time_limit(offsets)] = False
+    if not options.timeout and terminals[at_limit].any():
         terminals[at_limit] = False
         notes.append(
             f"{len(at_limit):,} episodes are flagged after exactly {np.diff(offsets).max():,} "
             "steps, the longest. These count as time limits. If they are true endings, give "
-            "--timeout with a column of 0."
+            "--timeout 0."
         )
-    last_rows = offsets[1:] - 1
-    has_final = reached[steps[last_rows]]
-    kept = np.concatenate([steps, steps[last_rows[has_final]] + 1])
-    next_rows, is_last = np.arange(1, len(steps) + 1), np.zeros(len(steps), bool)
-    next_rows[last_rows] = np.where(has_final, len(steps) + np.cumsum(has_final) - 1, UNKNOWN)
-    is_last[last_rows] = True
+    states, next_rows = link(seen, reached, offsets, unusable | cuts.false_next)
     return Dataset(
-        states=_side_by_side(seen, kept),
+        states=states,
         next_rows=next_rows,
-        actions=_side_by_side(taken, steps),
-        rewards=rewards[steps],
+        actions=_side_by_side(table.taken, steps),
+        rewards=rewards,
         terminals=terminals,
-        timeouts=is_last & ~terminals,
+        timeouts=ends & ~terminals & ~unfinished,
         offsets=offsets,
         origin=Origin(
-            name, endless=bool(piece), observation_names=tuple(seen), action_names=tuple(taken)
+            name,
+            endless=bool(piece),
+            observation_names=tuple(table.seen),
+            action_names=tuple(table.taken),
         ),
         notes=tuple(notes),
-        table_rows=rows[kept],
+        table_rows=np.append(numbers, reached_numbers[next_rows >= len(steps)]),
     )
 
 
@@ -150,15 +236,17 @@ def _arrangement(columns: Columns, options: Options) -> Arrangement:
     return first
 
 
-def _without_runs(
+def _once_per_id(
     terminals: np.ndarray, ends: np.ndarray, rows: np.ndarray, notes: list[str]
 ) -> np.ndarray:
+    """Where no id has more than one run of flags, the ids show that a run is one ending."""
     within = terminals & ~ends & np.roll(terminals, -1)
-    if terminals.all() or not within.any():  # if all, it is a log of single decisions
+    runs = np.add.reduceat(terminals & ~within, boundaries.offsets_of(ends)[:-1], dtype=int)
+    if terminals.all() or not within.any() or runs.max() > 1:
         return terminals
     notes.append(
-        f"Runs of terminal flags, in {table_rows(rows[within])}. Each run stays in one episode, "
-        "which ends at its last flag."
+        f"Runs of terminal flags under one id, in {table_rows(rows[within])}. Each run stays in "
+        "its episode, which ends at its last flag."
     )
     return terminals & ~within
 

@@ -18,6 +18,8 @@ from offrl.errors import OffrlError, did_you_mean
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 100
+BYTES_PER_CELL = 48
+"""While a table is imported."""
 LONGEST_HEAD = 2**20
 UNREADABLE = "\ufffd"
 ENCODING_HINT = "The file is not in UTF-8: name its encoding, as in --encoding cp1252 or utf-16."
@@ -29,6 +31,11 @@ class Table:
     fetch: Callable[[list[int]], pl.DataFrame]
     """The columns at these positions, named by them, and `row` numbers. No empty rows."""
     delimiter: str | None = None
+
+    def matches(self, name: str) -> bool:
+        """Whether `name` is a column's, or a pattern for one and no product."""
+        is_pattern = not re.search(r"\S\s*\*\s*\S", name)
+        return bool(named(self.names, name) or (is_pattern and _by_pattern(self.names, name, ())))
 
     def positions(self, wanted: Sequence[str], taken: Collection[int] = ()) -> list[int]:
         """For names and patterns. A pattern skips the columns that are `taken`."""
@@ -107,6 +114,8 @@ def _typed(frame: pl.LazyFrame) -> Table:
     names = [_tidy(name) for name in frame.collect_schema().names()]
 
     def fetch(positions: list[int]) -> pl.DataFrame:
+        rows = frame.select(pl.len()).collect().item()  # from a Parquet file's header alone
+        require_size(f"{rows:,} rows", rows * BYTES_PER_CELL * len(positions))
         cells = frame.select(pl.nth(n).alias(str(n)) for n in range(len(names)))
         cells = cells.with_columns(pl.col(pl.Float32, pl.Float64).fill_nan(None))
         filled = cells.with_row_index("row").filter(
