@@ -311,7 +311,7 @@ def env_code(task: Task) -> str | None:
 
 def adjustments_for(data: Dataset, scheme: RewardScheme) -> dict[str, int]:
     """How many steps count otherwise than the logs and the scheme's plain rule would have it."""
-    sole = sole_rewards(data, scheme.relabel(data)).sum() if data.leads_nowhere.any() else 0
+    sole = sole_rewards(data, scheme.relabel(data)).sum()
     return {"withheld_rewards": scheme.withheld(data), "sole_rewards": int(sole)}
 
 

@@ -246,5 +246,7 @@ def sole_rewards(data: Dataset, rewards: np.ndarray) -> np.ndarray:
 
     Leaving them out would erase that reward, so they are kept, with nothing to follow.
     """
+    if not data.leads_nowhere.any():
+        return data.leads_nowhere
     is_only = data.per_row(data.per_episode(rewards != 0) == 1)
     return data.leads_nowhere & (rewards != 0) & is_only

@@ -1,5 +1,6 @@
 """Building a task's environment, and refusing one that does not fit the data."""
 
+import importlib
 import re
 import warnings
 from collections.abc import Callable, Mapping
@@ -69,10 +70,10 @@ def _mend_joint_types() -> None:
     Without this, its Kitchen cannot be made.
     """
     import mujoco
-    from gymnasium_robotics.utils import mujoco_utils
 
+    helpers = importlib.import_module("gymnasium_robotics.utils.mujoco_utils")
     kinds = SimpleNamespace(**{name: int(x) for name, x in mujoco.mjtJoint.__members__.items()})
-    vars(mujoco_utils)["mujoco"] = SimpleNamespace(**vars(mujoco) | {"mjtJoint": kinds})
+    vars(helpers)["mujoco"] = SimpleNamespace(**vars(mujoco) | {"mjtJoint": kinds})
 
 
 def _mujoco_warning(message: str) -> None:

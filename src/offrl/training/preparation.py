@@ -8,7 +8,7 @@ import numpy as np
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.algorithms.following import Follower
 from offrl.algorithms.value import ValueLearner, reward_deviation
-from offrl.data.buffer import Buffer, on_device, returns_to_go
+from offrl.data.buffer import Buffer, on_device, returns_to_go, sole_rewards
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import seen_fingerprints
@@ -73,7 +73,7 @@ def prepare(
         reward_mean=float(rewards.mean() / unit),
         reward_deviation=reward_deviation(rewards) / unit,
         return_range=(float(returns.min() / unit), float(returns.max() / unit)),
-        terminal_share=float(data.terminals.mean()),
+        terminal_share=float((data.terminals | sole_rewards(data, rewards)).mean()),
         binary_returns=bool(np.isin(returns_to_go(data, rewards), (0, 1)).all()),
     )
     conditions = hindsight = check = None
