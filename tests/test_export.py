@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from toys import LEVEL, TINY, tank_arrays
@@ -28,6 +29,14 @@ def actions_of(session, observations, rewards):
         given = {"observation": observation[None], "reward": reward[None], "state": state}
         action, _, state = session.run(["action", "unfamiliarity", "next_state"], given)
         yield action[0]
+
+
+def assert_loads_in_onnxruntime_1_20(file):
+    """It reads IR versions up to 10 and opsets up to 21."""
+    model = onnx.load(file)
+    assert model.ir_version <= 10
+    assert {each.domain: each.version for each in model.opset_import} == {"": 18}
+    onnx.checker.check_model(model)  # every operator exists in that opset
 
 
 @pytest.fixture(scope="module")
@@ -55,6 +64,7 @@ def test_a_sequence_policy_keeps_its_own_books_before_and_after_its_context_fill
     expected = list(map(episode.act, observations, [None, *rewards]))
     found = list(actions_of(session, observations, rewards))
     np.testing.assert_allclose(found, expected, atol=1e-5 * 100)
+    assert_loads_in_onnxruntime_1_20(tmp_path / "policy.onnx")
 
 
 def test_raw_units_limits_and_unfamiliar_observations(tank, tmp_path):
@@ -71,7 +81,7 @@ def test_raw_units_limits_and_unfamiliar_observations(tank, tmp_path):
     assert (about(session)["action_low"], about(session)["action_high"]) == ([0], [100])
 
 
-def test_discrete_actions_from_frames(tmp_path):
+def test_discrete_actions_from_frames(tmp_path, capfd):
     random = np.random.default_rng(0)
     frames = random.integers(256, size=(40, 36, 36), dtype=np.uint8)
     data = offrl.Dataset.from_arrays(
@@ -79,6 +89,8 @@ def test_discrete_actions_from_frames(tmp_path):
     )
     policy, session = exported(tmp_path, "cql", data, channels=(2, 2, 2), batch_size=8)
     assert list(actions_of(session, frames, data.rewards)) == list(map(policy.start().act, frames))
+    assert "onnxruntime" not in capfd.readouterr().err
+    assert_loads_in_onnxruntime_1_20(tmp_path / "policy.onnx")
 
 
 def test_a_policy_for_an_endless_process_begins_afresh_by_itself(tank, tmp_path):

@@ -18,6 +18,8 @@ from offrl.errors import OffrlError, missing_extra
 from offrl.files import write_atomically
 from offrl.policy import Episodes, Policy
 
+OPSET = 18
+"""One that onnxruntime 1.20 loads, since a controller's runtime is seldom new."""
 REPLAYED_EPISODES, MOST_REPLAYED_STEPS = 8, 1000
 TOLERANCE = 1e-3
 """Of an action's range. Inputs are rounded to single precision, so it cannot be much tighter."""
@@ -46,6 +48,7 @@ def export(
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
     try:
         import jax2onnx
+        import onnx_ir.passes.common
         import onnxruntime
     except ImportError:
         raise missing_extra("Exporting", "onnx") from None
@@ -68,13 +71,17 @@ def export(
         inputs["state"] = jax.ShapeDtypeStruct(("batch", state_size), np.float32)
         outputs.append("next_state")
     function = controller.__call__ if controller.has_state else controller.without_state
-    model: Any = jax2onnx.to_onnx(
+    converted: Any = jax2onnx.to_onnx(
         lambda *given: function(*given),
         list(inputs.values()),
         model_name="offrl_policy",
+        opset=OPSET,
         input_names=list(inputs),
         output_names=outputs,
     )
+    # The converter leaves unused constants, of which a runtime would warn at every load.
+    pruned = onnx_ir.passes.common.RemoveUnusedNodesPass()(onnx_ir.from_proto(converted))
+    model = onnx_ir.to_proto(pruned.model)
     about = _description(controller)
     for key, value in about.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
