@@ -162,7 +162,9 @@ def load_policy(
 def _compiled(
     algorithm: Algorithm, method: str, leaves: Any, structure: Any, *arguments: Any
 ) -> Any:
-    return getattr(algorithm, method)(jax.tree.unflatten(structure, leaves), *arguments)
+    # A GPU's default, TF32, would give other actions than a CPU worker or the ONNX file does.
+    with jax.default_matmul_precision("highest"):
+        return getattr(algorithm, method)(jax.tree.unflatten(structure, leaves), *arguments)
 
 
 class Episodes:

@@ -26,14 +26,16 @@ def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> 
 
 @partial(jax.jit, static_argnums=0)
 def _on_transitions(algorithm: ValueLearner, state: Any, batch: Transitions) -> Any:
-    q = algorithm.q(state, batch.observations, batch.actions)
-    target = algorithm.backup(batch, algorithm.next_value(state, batch, jax.random.key(0)))
+    with jax.default_matmul_precision("highest"):  # as in acting, so that devices agree
+        q = algorithm.q(state, batch.observations, batch.actions)
+        target = algorithm.backup(batch, algorithm.next_value(state, batch, jax.random.key(0)))
     return jnp.sqrt(jnp.square(q - target).mean()), q.mean()
 
 
 @partial(jax.jit, static_argnums=0)
 def _q(algorithm: ValueLearner, state: Any, observations: Any, actions: Any) -> jax.Array:
-    return algorithm.q(state, observations, actions)
+    with jax.default_matmul_precision("highest"):
+        return algorithm.q(state, observations, actions)
 
 
 @dataclass(frozen=True)
