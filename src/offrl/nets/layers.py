@@ -24,6 +24,15 @@ def beside(observations: Float[Array, "batch a"], drawn: Float[Array, "*draw bat
     return jnp.concatenate([repeated, drawn], axis=-1)
 
 
+def looked_up(table: Float[Array, "rows width"], rows: Array, *, learning: bool) -> Array:
+    """The `rows` of `table`, where the first and the last stand for those beyond them."""
+    rows = rows.clip(0, len(table) - 1)
+    if learning and jax.default_backend() == "gpu":
+        # Indexing's gradient is a scatter-add, which crawls on a GPU in jaxlib 0.10.2 and 0.11.0.
+        return jax.nn.one_hot(rows, len(table)) @ table
+    return table[rows]
+
+
 class Linear(eqx.Module):
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]

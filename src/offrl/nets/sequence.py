@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.data.buffer import Windows
 from offrl.nets.heads import ReturnHead
-from offrl.nets.layers import MLP, LayerNorm, Linear, dropout, split
+from offrl.nets.layers import MLP, LayerNorm, Linear, dropout, looked_up, split
 from offrl.nets.mixers import Attention, Mixer, Real, Tokens, Weights
 
 DECIDING_TOKEN = 1
@@ -131,7 +131,7 @@ class SequenceModel(eqx.Module):
             parts = [self.joiner(jnp.concatenate(parts, axis=-1))]
         tokens = jnp.stack(parts, axis=2)
         if (table := self.timestep_embedding) is not None:
-            tokens += table[windows.timesteps.clip(0, len(table) - 1)][:, :, None]
+            tokens += looked_up(table, windows.timesteps, learning=key is not None)[:, :, None]
         tokens = tokens.reshape(tokens.shape[0], -1, tokens.shape[-1])
         return self.input_norm(tokens), jnp.repeat(windows.real, len(parts), axis=1)
 

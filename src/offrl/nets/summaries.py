@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.data.buffer import Windows
-from offrl.nets.layers import MLP, LayerNorm, Linear, split
+from offrl.nets.layers import MLP, LayerNorm, Linear, looked_up, split
 from offrl.nets.mixers import Tokens
 from offrl.nets.sequence import EVERY, Block
 
@@ -27,7 +27,7 @@ class Backwards(eqx.Module):
         ahead, tokens = states.shape[1] - context, self.state_embedding(states)
         if (table := self.timestep_embedding) is not None:
             steps = windows.timesteps[:, -1:] + jnp.arange(1 - context, ahead + 1)[None]
-            tokens += table[steps.clip(0, len(table) - 1)]
+            tokens += looked_up(table, steps, learning=key is not None)
         tokens, real = tokens[:, ::-1], states[:, ::-1, -1] > 0
         for block, own in zip(self.blocks, split(key, len(self.blocks)), strict=True):
             outputs = slice(ahead, None) if block is self.blocks[-1] else EVERY
