@@ -20,7 +20,7 @@ from typing import IO, Any, Generic, TypeVar
 
 import cloudpickle
 
-from offrl.devices import Environment, keeping_compiled
+from offrl.devices import Environment, keeping_compiled, mend_compiled_on_warning
 from offrl.errors import OffrlError, require_count
 from offrl.files import DiskFullError
 
@@ -176,6 +176,7 @@ def _serve() -> None:
 
     logger.handlers, logger.propagate = [Forwarding()], False
     logger.setLevel(logging.INFO)
+    mend_compiled_on_warning()
     threading.Thread(target=take_orders, daemon=True).start()
     while True:
         try:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from offrl.devices import keeping_compiled
+from offrl.devices import keeping_compiled, mend_compiled_on_warning
 from offrl.errors import OffrlError, printable
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
@@ -61,6 +61,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.handlers, logger.propagate = [_Messages()], False
     logger.setLevel(logging.INFO)
     os.environ.update(keeping_compiled())
+    mend_compiled_on_warning()
     try:
         app(arguments)
     except (OffrlError, OSError, MemoryError) as error:
