@@ -7,7 +7,7 @@ from toys import TINY, tank_arrays, walk, write_hdf5
 import offrl
 from offrl import policy as policy_module
 from offrl.evaluation.rollout import episode_seeds
-from offrl.evaluation.video import _follow_the_body
+from offrl.evaluation.video import _follow_the_body, film_path
 from offrl.experiment import Problem
 
 
@@ -91,6 +91,10 @@ def test_filming_shows_the_first_episode_and_changes_no_return(tmp_path, name):
     policy = train("bc", offrl.Dataset.from_arrays(**arrays))
     filmed = offrl.evaluate(policy, "Pendulum-v1", episodes=2, video=tmp_path / name)
     assert filmed.returns == offrl.evaluate(policy, "Pendulum-v1", episodes=2).returns
+    assert film_path(tmp_path / name)  # it is known as ours, and may be replaced
+    (tmp_path / "holiday.gif").write_text("mine")
+    with pytest.raises(offrl.OffrlError, match="not written by offrl"):
+        offrl.evaluate(policy, "Pendulum-v1", video=tmp_path / "holiday.gif")
     assert [path.name for path in tmp_path.iterdir()] == [name]
     with imageio.get_reader(tmp_path / name) as reader:
         frames = [frame.sum() for frame in reader]

@@ -105,8 +105,23 @@ def test_a_policy_for_an_endless_process_begins_afresh_by_itself(tank, tmp_path)
 
 
 def test_a_file_that_disagrees_is_not_written(tank, tmp_path, monkeypatch):
-    (tmp_path / "policy.onnx").write_text("the one in service")
+    (tmp_path / "policy.onnx").write_text("the offrl_policy in service")
     monkeypatch.setattr(Controller, "_raw", lambda self, action: 51 + 50 * action)
     with pytest.raises(offrl.OffrlError, match="disagrees with the trained policy"):
         exported(tmp_path, "bc", tank)
-    assert (tmp_path / "policy.onnx").read_text() == "the one in service"
+    assert (tmp_path / "policy.onnx").read_text() == "the offrl_policy in service"
+
+
+def test_only_offrls_own_files_are_replaced(tank, tmp_path):
+    policy, _ = exported(tmp_path, "bc", tank)
+    assert b"site-packages" not in (tmp_path / "policy.onnx").read_bytes()
+    writers = {
+        "policy.onnx": lambda file: offrl.export(policy, file, tank),
+        "policy.safetensors": policy.save,
+    }
+    for name, write in writers.items():
+        write(tmp_path / name), write(tmp_path / name)
+        (tmp_path / name).write_text("mine")
+        with pytest.raises(offrl.OffrlError, match="not written by offrl"):
+            write(tmp_path / name)
+        assert (tmp_path / name).read_text() == "mine"

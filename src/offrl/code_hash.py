@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "38b81338"
+SHIPPED_METHODS = "9e18bc22"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -277,6 +277,7 @@ def scored(policy: Policy, state: Any, seeds: list[int]) -> Record:
 
 def conclude(folder: RunFolder, policy: Policy, seconds: float, findings: Record) -> None:
     """Save the final policy, and mark the run done."""
+    folder.policy_file.unlink(missing_ok=True)  # it may be damaged, and so not known as ours
     policy.save(folder.policy_file)
     folder.finish({"status": "done", "train_seconds": seconds, "device": device_name(), **findings})
 

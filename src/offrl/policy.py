@@ -23,6 +23,7 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.envs.task import Layout, Task
 from offrl.errors import OffrlError, prefixed
+from offrl.files import require_replaceable
 from offrl.nets.frames import Frames
 from offrl.runs import RunFolder
 from offrl.storage import named_arrays, read_arrays, restore, write_arrays
@@ -112,6 +113,7 @@ class Policy:
         return jax.tree.flatten(self.actor)  # once, since it takes longer than the network does
 
     def save(self, path: str | PathLike[str]) -> None:
+        require_replaceable(Path(path), rb"\"algorithm\": ")
         arrays = named_arrays(self.actor, "actor") | named_arrays(asdict(self.scaling), "scaling")
         arrays |= named_arrays(self.hindsight and asdict(self.hindsight), "hindsight")
         write_arrays(Path(path), arrays | {"seen": self.seen}, asdict(self.about))

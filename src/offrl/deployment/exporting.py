@@ -15,9 +15,10 @@ from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.deployment.controller import Controller, coarse
 from offrl.errors import OffrlError, missing_extra
-from offrl.files import write_atomically
+from offrl.files import require_replaceable, write_atomically
 from offrl.policy import Episodes, Policy
 
+MODEL_NAME = "offrl_policy"
 OPSET = 18
 """One that onnxruntime 1.20 loads, since a controller's runtime is seldom new."""
 REPLAYED_EPISODES, MOST_REPLAYED_STEPS = 8, 1000
@@ -44,6 +45,7 @@ def export(
     path = Path(file).expanduser()
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise OffrlError(f"{path}: give the name of a file that ends in .onnx.")
+    require_replaceable(path, MODEL_NAME.encode())
     policy.require_fitting(data)
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is read on import
     try:
@@ -74,7 +76,7 @@ def export(
     converted: Any = jax2onnx.to_onnx(
         lambda *given: function(*given),
         list(inputs.values()),
-        model_name="offrl_policy",
+        model_name=MODEL_NAME,
         opset=OPSET,
         input_names=list(inputs),
         output_names=outputs,

@@ -10,7 +10,7 @@ import numpy as np
 import scipy
 
 from offrl.algorithms.value import ValueLearner
-from offrl.data.buffer import Buffer, Transitions
+from offrl.data.buffer import Buffer, Transitions, sole_rewards
 from offrl.data.dataset import Dataset
 
 MOST_ROWS, MOST_FRAME_ROWS = 2048, 128
@@ -54,13 +54,12 @@ class HeldOutCheck:
         most = MOST_FRAME_ROWS if data.has_frames else MOST_ROWS
         rows = np.random.default_rng(0).permutation(rows)[:most]
         rewards = algorithm.shaped(np.asarray(buffer.rewards, np.float64))
-        ends = np.union1d(data.last_rows, np.flatnonzero(data.terminals))
+        is_ending = data.terminals | sole_rewards(data, np.asarray(buffer.rewards)[: data.steps])
+        ends = np.union1d(data.last_rows, np.flatnonzero(is_ending))
         stretch_of, returns = np.searchsorted(ends, rows), []
         for stretch in np.unique(stretch_of):
             first, last = ends[stretch - 1] + 1 if stretch else 0, ends[stretch]
-            to_go = discounted_to_go(
-                rewards[first : last + 1], algorithm.discount, data.terminals[last]
-            )
+            to_go = discounted_to_go(rewards[first : last + 1], algorithm.discount, is_ending[last])
             returns += list(to_go[rows[stretch_of == stretch] - first])
         batch = jax.jit(Buffer.transitions_at)(buffer, rows)
         return cls(algorithm, batch, float(np.mean(returns)), unit / algorithm.reward_factor)
