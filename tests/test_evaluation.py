@@ -95,7 +95,7 @@ def test_filming_shows_the_first_episode_and_changes_no_return(tmp_path, name):
     (tmp_path / "holiday.gif").write_text("mine")
     with pytest.raises(offrl.OffrlError, match="not written by offrl"):
         offrl.evaluate(policy, "Pendulum-v1", video=tmp_path / "holiday.gif")
-    assert [path.name for path in tmp_path.iterdir()] == [name]
+    assert {path.name for path in tmp_path.iterdir()} == {name, "holiday.gif"}
     with imageio.get_reader(tmp_path / name) as reader:
         frames = [frame.sum() for frame in reader]
     assert 150 < len(frames) <= 200
