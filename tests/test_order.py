@@ -79,7 +79,9 @@ def test_next_observations_are_paired_by_name_before_position():
 def test_next_observations_that_were_measured_twice_are_stored_and_acted_on(tmp_path):
     noise = np.random.default_rng(0).normal(0, 0.01, (2000, 3))
     arrays = swings() | {"next_observations": swings()["next_observations"] + noise}
-    offrl.import_table(as_table(arrays), **OPTIONS, **FLAGS, out=tmp_path / "out")
+    offrl.import_table(
+        as_table(arrays), **OPTIONS, **FLAGS, next_observations="next_*", out=tmp_path / "out"
+    )
     data = offrl.load_dataset(tmp_path / "out")
     assert data.episodes == 10
     assert_pairs(data, arrays)
@@ -189,3 +191,43 @@ def test_a_first_step_that_earns_nothing_is_no_reset(with_next):
     arrays["rewards"] = np.where(np.arange(2000) % 200, arrays["rewards"], 0)
     copied = np.roll(arrays["observations"], -1, axis=0) if with_next else None
     assert Dataset.from_arrays(**arrays, next_observations=copied).steps == 2000
+
+
+def test_a_first_order_that_fills_the_shelves_is_no_reset():
+    days, random = np.tile(np.arange(21), 40), np.random.default_rng(0)
+    stock = np.where(days == 0, 0, 100 - 4 * days + random.normal(0, 1, 840))
+    arrays = {"observations": stock, "actions": random.random(840), "rewards": 4.0 * (days > 0)}
+    assert Dataset.from_arrays(**arrays, timeouts=days == 20).steps == 840
+
+
+def test_an_unused_counter_proves_no_order_but_shows_a_lack_of_it():
+    table = as_table(swings(), None)
+    with pytest.raises(OffrlError, match="Nothing shows"):
+        offrl.import_table(table[SHUFFLED].with_row_index("tick"), **OPTIONS, **FLAGS)
+    timed = table.with_row_index("Time (s)")
+    for rows in (timed.reverse(), timed[np.sort(SHUFFLED[:1000])]):
+        with pytest.raises(OffrlError, match="runs backwards or skips"):
+            offrl.import_table(rows, **OPTIONS, **FLAGS)
+
+
+def test_a_forecast_is_no_next_observation():
+    table = as_table(swings()).with_columns(pl.col("^next.*$") + 0.05)
+    data = offrl.import_table(table, **OPTIONS, **FLAGS)
+    np.testing.assert_array_equal(data.next_rows[:199], np.arange(1, 200))
+    assert "'next_s0' is named like a next observation" in data.notes[0]
+
+
+def test_an_overshooting_controller_is_not_two_machines():
+    random, levels = np.random.default_rng(0), [1.0]
+    for push in (pushes := random.normal(size=2000))[:-1]:
+        levels.append(-0.85 * levels[-1] + 0.3 * push)
+    assert not Dataset.from_arrays(observations=levels, actions=pushes, rewards=pushes).is_unordered
+
+
+def test_independent_rows_are_chained_with_a_warning_or_on_the_users_word():
+    seen, taken, earned = np.random.default_rng(0).normal(size=(3, 600))
+    arrays = {"observations": seen, "actions": taken, "rewards": earned}
+    assert Dataset.from_arrays(**arrays).is_unordered
+    assert not Dataset.from_arrays(**arrays, in_order=True).is_unordered
+    regular = Dataset.from_arrays(**arrays, timeouts=np.arange(600) % 20 == 19)
+    assert (regular.is_unordered, "No row seems" in regular.notes[0]) == (False, True)

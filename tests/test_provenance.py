@@ -191,3 +191,31 @@ def test_names_in_another_encoding_train_and_load(tank_file, tmp_path):
 def test_the_published_settings_hold_nothing_out():
     assert algorithms.configure("iql", "paper").held_out == 0
     assert algorithms.configure("iql", "fast").held_out == 0.05
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("optax.l2_loss", "optax.huber_loss"),
+        ("jax.nn.relu", "jax.nn.tanh"),
+        ("jax.numpy.float32", "jax.numpy.float16"),
+        ("numpy.abs", "numpy.square"),
+        ("optax.adam(0.1)", "optax.adam(0.2)"),
+        ("gymnasium.spaces.Box(-1, 1)", "gymnasium.spaces.Box(-2, 2)"),
+        ("{(1, 2)}", "{(1, 3)}"),
+        ("range(3)", "range(4)"),
+        ("Slotted(1).get", "Slotted(2).get"),
+    ],
+)
+def test_any_value_that_the_code_uses_counts_but_for_its_own_tallies(first, second):
+    def hashed(value, count=0):
+        text = "import dataclasses, gymnasium, jax, numpy, optax\n"
+        text += "@dataclasses.dataclass(slots=True)\nclass Slotted:\n x: int\n def get(self): ...\n"
+        text += f"USED, TALLY = {value}, {{'calls': {count}}}\n"
+        exec(
+            text + "def own():\n TALLY['calls'] += 1\n return USED",
+            cell := {"__name__": "__main__"},
+        )
+        return code_hash(cell["own"])
+
+    assert hashed(first) == hashed(first, 5) != hashed(second)

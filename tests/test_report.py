@@ -14,7 +14,7 @@ from toys import TINY
 
 import offrl
 from offrl.cli.printing import print_comparison
-from offrl.files import write_json
+from offrl.files import write_json, write_page
 from offrl.runs import RunFolder
 from offrl.study import figures
 from offrl.study.results import read_comparison
@@ -212,3 +212,11 @@ def test_odd_bytes_in_names_break_no_output(add, tmp_path, capsys):
     assert "a?[2J?" in capsys.readouterr().out
     pictures = re.findall(r"base64,([^\"]*)", (folder / "report.html").read_text())
     assert {ElementTree.fromstring(base64.b64decode(x)).tag[-3:] for x in pictures} == {"svg"}
+
+
+def test_a_page_that_the_user_edited_is_kept(tmp_path):
+    write_page(page := tmp_path / "analysis.html", "<p>first</p>")
+    write_page(page, "<p>second</p>")
+    page.write_text(page.read_text().replace("second", "mine"))
+    with pytest.raises(offrl.OffrlError, match="has been changed"):
+        write_page(page, "<p>third</p>")

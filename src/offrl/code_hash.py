@@ -20,8 +20,8 @@ SHIPPED_METHODS = "9e18bc22"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_WRAPPED = ("__wrapped__", "__func__", "fget", "func", "method")
-_MUTATORS = {"append", "extend", "add", "insert", "pop", "setdefault", "clear"}
+_WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "func")
+_MUTATORS = {"append", "extend", "add", "insert", "pop", "clear"}
 
 
 def short_hash(value: object) -> str:
@@ -41,7 +41,10 @@ def code_hash(value: Any) -> str | None:
 
     None if all of it is offrl's, or that of an installed package other than its own.
     """
-    found = list(_Walk(str(getattr(value, "__module__", "")).partition(".")[0]).through(value))
+    walk = _Walk(str(getattr(value, "__module__", "")).partition(".")[0])
+    list(walk.through(value))  # which finds the names that the code itself changes
+    walk.seen.clear()
+    found = list(walk.through(value))
     return short_hash(found) if found else None
 
 
@@ -58,12 +61,13 @@ class _Walk:
     def __init__(self, package: str) -> None:
         self.package = None if package in ("offrl", *sys.stdlib_module_names) else package
         self.seen: dict[int, Any] = {}  # the values are kept, so that no id is used again
+        self.changed: set[str] = set()
 
     def is_own(self, module: str | None) -> bool:
         return str(module).partition(".")[0] == self.package or not is_library(module)
 
     def through(self, value: Any) -> Iterator[Any]:
-        if isinstance(value, Enum | PurePath):
+        if isinstance(value, Enum | PurePath | range | slice | complex | np.dtype):
             yield str(value)
         elif isinstance(value, str | bytes | int | float | None):
             yield value
@@ -78,7 +82,7 @@ class _Walk:
         if isinstance(value, tuple | list | dict):
             return [*value, *(value.values() if isinstance(value, dict) else ())]
         if isinstance(value, set | frozenset):
-            return sorted(repr(each) for each in value if isinstance(each, str | int | float))
+            return sorted(repr(list(_Walk("").through(each))) for each in value)
         if isinstance(value, CodeType):
             return [value.co_code, value.co_names, value.co_consts]
         if isinstance(value, functools.partial):
@@ -86,23 +90,36 @@ class _Walk:
         if isinstance(value, FunctionType):
             return self.of_function(value)
         if isinstance(value, type):
-            return [part for each in value.__mro__ for part in self.of_class(each)]
+            own = [part for each in value.__mro__ for part in self.of_class(each)]
+            is_root = len(self.seen) == 1
+            return own or ([] if is_root else [value.__name__])
         if isinstance(value, ModuleType):
             return []
-        if self.is_own(type(value).__module__) or isinstance(value, SimpleNamespace | Namespace):
-            return [type(value), getattr(value, "__dict__", None)]
-        return [getattr(value, name) for name in _WRAPPED if name in dir(value)]
+        kind, wrapped = type(value), [getattr(value, x) for x in _WRAPPED if x in dir(value)]
+        slots = {x: getattr(value, x, None) for x in getattr(kind, "__slots__", ())}
+        state = slots | dict(getattr(value, "__dict__", {}))
+        if self.is_own(kind.__module__) or isinstance(value, SimpleNamespace | Namespace):
+            return [kind, {k: x for k, x in state.items() if k not in self.changed}]
+        if kind.__module__.partition(".")[0] in sys.stdlib_module_names:
+            state = {}  # of a logger, a file or a lock
+        public = {k: x for k, x in state.items() if not k.startswith("_")}
+        return [getattr(value, "__name__", kind.__name__), *wrapped, public]
 
     def of_function(self, function: FunctionType) -> list[Any]:
         cells = list(_cells(function))
         if not self.is_own(function.__globals__.get("__name__")):
             # What a library made from the user's values, such as an optimiser, holds them.
             held = cells if "<locals>" in function.__qualname__ else []
-            return [*held, *filter(None, [vars(function).get("__wrapped__")])]
+            return [
+                function.__qualname__,
+                *held,
+                *filter(None, [vars(function).get("__wrapped__")]),
+            ]
         code, known = function.__code__, function.__globals__
         names, changed = _names(code)
+        self.changed |= changed
         names = [name for name in names if name in code.co_names or name in known]
-        used = [known.get(name) for name in names if name not in changed]
+        used = [known.get(name) for name in names if name not in self.changed]
         modules = [x for x in (*used, *cells) if isinstance(x, ModuleType)]
         modules += [sys.modules[name] for name in _imports(code) if name in sys.modules]
         for module in modules:  # which grows by their submodules
@@ -117,11 +134,10 @@ class _Walk:
         functions = [x for x in members.values() if isinstance(x, FunctionType)]
         if not self.is_own(kind.__module__):  # the user may still have replaced a function
             return [x for x in functions if self.is_own(x.__globals__.get("__name__"))]
-        changed = {name for each in functions for name in _names(each.__code__)[1]}
-        return [
+        return [base.__name__ for base in kind.__bases__] + [
             (name, member)
             for name, member in sorted(members.items())
-            if callable(member) or not (name.startswith("__") or name in changed)
+            if callable(member) or not (name.startswith("__") or name in self.changed)
         ]
 
 
@@ -149,10 +165,19 @@ def _names(code: CodeType) -> tuple[list[str], set[str]]:
     """The names that it uses, and those of them that it changes, such as a log or a counter."""
     changed = set()
     for each in _nested(code):
-        for first, second in pairwise(dis.get_instructions(each)):
-            is_stored = first.opname in ("STORE_GLOBAL", "STORE_ATTR")
-            if is_stored or (isinstance(second.argval, str) and second.argval in _MUTATORS):
-                changed.add(str(first.argval))
+        starts: dict[Any, str] = {}  # the name with which each expression begins
+        for before, step in pairwise(dis.get_instructions(each)):
+            place = step.positions and (step.positions.lineno, step.positions.col_offset)
+            if step.opname.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")):
+                starts[place] = step.argval if step.opname == "LOAD_GLOBAL" else ""
+            elif step.opname == "STORE_GLOBAL" or (
+                step.opname == "STORE_ATTR" and starts.get(place)
+            ):
+                changed.add(step.argval)
+            elif step.opname == "STORE_SUBSCR":
+                changed.add(starts.get(place, ""))
+            elif isinstance(step.argval, str) and step.argval in _MUTATORS:
+                changed.add(str(before.argval))
     return list(dict.fromkeys(name for each in _nested(code) for name in each.co_names)), changed
 
 

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ FORMAT_VERSION = 1
 """Of everything in a run folder."""
 PARTIAL_SUFFIX = ".partial"
 LOCK_NAME = ".lock"
+_SEAL = b"\n<!-- checksum "
 
 
 class DiskFullError(OffrlError, OSError):
@@ -53,6 +55,20 @@ def require_replaceable(path: Path, mark: bytes) -> None:
     """Refuse to write over a file unless it is empty, or has the `mark` of one that offrl wrote."""
     if path.is_dir() or (path.exists() and path.stat().st_size and mark not in path.read_bytes()):
         raise not_ours(path)
+
+
+def write_page(path: Path, page: str) -> None:
+    """With a checksum at its end, by which an edit of the user's is known and kept."""
+    content = page.encode(errors="replace")
+    if path.exists():
+        body, found, stored = path.read_bytes().rpartition(_SEAL)
+        if found and stored != _sealed(body):
+            raise not_ours(path)
+    write_atomically(path, content + _SEAL + _sealed(content))
+
+
+def _sealed(content: bytes) -> bytes:
+    return f"{zlib.crc32(content):08x} -->\n".encode()
 
 
 def not_ours(path: Path) -> OffrlError:

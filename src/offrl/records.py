@@ -3,11 +3,12 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from offrl.errors import OffrlError
 
 Record = dict[str, Any]
+FiniteFloat = Annotated[float, Field(gt=-1e100, lt=1e100)]
 Pair = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
 BINDING = ("code", "environment code", "adjustments")
@@ -181,5 +182,6 @@ def _phrase(key: str, stored: Any, wanted: Any) -> str:
         "code": "the method's code has changed",
         "environment code": "the environment's code has changed",
         "adjustments": "an earlier offrl took other rewards or endings from this data",
+        "is readable": "its run.json is damaged",
         "resumed with": "it was resumed with other versions",
     }.get(key, f"{key} is {stored!r} there, {wanted!r} here")

@@ -78,7 +78,7 @@ class RunFolder:
         has_failed = isinstance(result, dict) and result.get("status") == "failed"
         shape = records.FailureShape if has_failed else records.ResultShape
         require_shape(shape, result, self.result_file)
-        if result.keys() & {"estimate", "verdict"}:
+        if result.keys() & records.EstimateShape.model_fields.keys():
             require_shape(records.EstimateShape, result, self.result_file)
         if result.keys() & {"wasserstein", "targets"}:
             require_shape(records.MatchShape, result, self.result_file)

@@ -9,7 +9,7 @@ from offrl.catalog import as_dataset
 from offrl.data.dataset import Dataset
 from offrl.errors import OffrlError, require_count
 from offrl.evaluation.rollout import MOST_AT_ONCE, task_for
-from offrl.files import require_replaceable, write_atomically
+from offrl.files import require_replaceable, write_page
 from offrl.nets.sequence import SequenceModel
 from offrl.pages import PAGE_MARK, render
 from offrl.policy import load_policy
@@ -45,5 +45,5 @@ def analyze(
     task = task_for(policy, env) if env or policy.about.task else None
     analysis = measure(policy, task, logged, episodes)
     title = f"{policy.about.algorithm} on {policy.about.layout.origin.name}"
-    write_atomically(page, render("analysis.html", title=title, analysis=analysis, figures=figures))
+    write_page(page, render("analysis.html", title=title, analysis=analysis, figures=figures))
     return page

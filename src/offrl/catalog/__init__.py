@@ -14,6 +14,7 @@ from offrl.data.formats import dqn_replay, minari
 from offrl.data.reading import read_dataset
 from offrl.errors import OffrlError, did_you_mean
 from offrl.files import write_atomically
+from offrl.records import Record
 from offrl.runs import RunFolder
 
 MOST_REPLAY_STEPS = 4_000_000
@@ -56,12 +57,20 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
     source, wanted = record["source"], record["data"]["hash"]
     for place in [given] if given is not None else _places(run, source, wanted) if source else []:
         try:
-            if (data := as_dataset(place)).content_hash == wanted:
+            if (data := as_dataset(place)).content_hash == wanted or _was_misread(data, record):
                 return data
             reason = f"{data.origin.name} is other data."
         except OffrlError as error:
             reason = str(error)
     raise OffrlError(f"{need} the run's own data. {reason} Give it with --data.")
+
+
+def _was_misread(data: Dataset, record: Record) -> bool:
+    """Whether this is the file of a run from before offrl read it otherwise, as it now notes."""
+    stored, is_older = record["data"], "code" not in record
+    alike = [data.origin.name, [float(data.actions.min()), float(data.actions.max())]]
+    is_reread = data.is_unordered or not set(data.notes) <= set(stored["warnings"])
+    return is_older and is_reread and alike == [stored["name"], stored.get("action_range")]
 
 
 def _places(run: RunFolder, source: str, content_hash: str) -> list[str]:

@@ -366,7 +366,7 @@ def match(
     from offrl.catalog import data_of_run
     from offrl.cli.printing import print_json, print_match
     from offrl.evaluation import matching
-    from offrl.files import require_replaceable, write_atomically
+    from offrl.files import require_replaceable, write_page
     from offrl.pages import PAGE_MARK, histograms, render
     from offrl.policy import load_policy
     from offrl.runs import RunFolder
@@ -387,7 +387,7 @@ def match(
             video=video,
         ).to_dict()
     title = f"{policy.about.algorithm} on {policy.about.layout.origin.name}"
-    write_atomically(page, render("match.html", title=title, result=result, histograms=histograms))
+    write_page(page, render("match.html", title=title, result=result, histograms=histograms))
     (print_json if json else print_match)(result | {"page": str(page)})
 
 

@@ -78,6 +78,8 @@ class Dataset:
     """The path or name that loads it again."""
     table_rows: np.ndarray | None = None
     """The row that each of `states` came from, if it was imported or reading moved rows."""
+    has_breaks: bool = True
+    """Some episodes may end only because the next observation is not the following row."""
 
     @classmethod
     def from_arrays(
@@ -91,17 +93,19 @@ class Dataset:
         next_observations: ArrayLike | None = None,
         episode_ends: ArrayLike | None = None,
         discrete: bool = False,
+        in_order: bool = False,
         copy: bool = True,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
 
         `episode_ends` marks last rows that are known without saying why the episode ended.
         `observations` may hold one more row per episode: the state that its last action reached.
+        `in_order` vouches that the rows follow each other, where they do not show it.
         Actions are continuous unless `discrete` is set. With `copy=False` the dataset may keep the
         arrays themselves, which must then never change.
         """
         given = observations, actions, rewards, terminals, timeouts, next_observations, episode_ends
-        return from_rows(*given, discrete=discrete, copy=copy)
+        return from_rows(*given, discrete=discrete, in_order=in_order, copy=copy)
 
     @classmethod
     def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
@@ -214,7 +218,7 @@ class Dataset:
     def is_loose(self) -> bool:
         """It is transitions in no order, such as a replay buffer's samples, and not episodes."""
         alone = self.unfinished & (self.lengths == 1) & (self.next_rows[self.last_rows] != UNKNOWN)
-        return bool(alone.sum() >= max(10, self.episodes / 10))
+        return self.has_breaks and bool(alone.sum() >= max(10, self.episodes / 10))
 
     def require_order(self) -> None:
         if self.is_unordered:
@@ -349,6 +353,7 @@ def from_rows(
     episode_ends: ArrayLike | None = None,
     *,
     discrete: bool = False,
+    in_order: bool = False,
     copy: bool = False,
     joins_terminal_runs: bool = False,
 ) -> Dataset:
@@ -400,9 +405,10 @@ def from_rows(
     declared = None if timeouts is None else timed_out
     cuts = boundaries.find(*clues, ended, declared, known, place, joins_terminal_runs)
     states, next_rows = link(seen, reached, cuts.offsets, cuts.false_next)
-    if reached is None and not has_frames:
-        ends = next_rows == UNKNOWN
-        if not order.in_order([seen, taken, earned], ends, has_ids=bool(known.any())):
+    if reached is None and not has_frames and not in_order:
+        shown = order.evidence([seen, taken, earned], next_rows == UNKNOWN, bool(known.any()))
+        notes += [order.ASSUMED_ORDER] * (shown == "assumed")
+        if shown == "absent":
             next_rows[:] = UNKNOWN
     return Dataset(
         states=states,
@@ -414,6 +420,7 @@ def from_rows(
         offsets=cuts.offsets,
         discrete=discrete,
         notes=(*notes, *cuts.notes),
+        has_breaks=bool(len(cuts.offsets) > len(boundaries.offsets_of(ended | timed_out | known))),
         table_rows=None if rows is None else np.append(rows, rows[next_rows >= len(rows)]),
     )
 

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable, Iterable
+from typing import Literal
 
 import numpy as np
 
 from offrl.data.boundaries import offsets_of
 from offrl.data.columns import flatten, thinned
 from offrl.data.frames import is_frame
+
+Evidence = Literal["shown", "assumed", "absent"]
 
 FEWEST_PAIRS, MOST_PAIRS, MOST_COLUMNS = 200, 2000, 64
 CLEAR = 4.5
@@ -17,12 +20,17 @@ NOT_IN_ORDER = (
     "Nothing shows that the rows are in order: a row says no more of the following one than of "
     "other rows. They may be shuffled, sorted, or taken from several machines in turn."
 )
+ASSUMED_ORDER = (
+    "No row seems to depend on the one before. The rows are taken to be in order, since they are "
+    "few or their episodes are regular. If they were shuffled, put them in order or give next "
+    "observations."
+)
 _LATER = re.compile(r"next|nxt|new|prime|tp1|t\+1|t1(?![a-z\d])|['′’]")
 
 
 def way_out(is_table: bool) -> str:
     if not is_table:
-        return " Put the rows in order, or add 'next_observations'."
+        return " Add 'next_observations', or if they are in order, give from_arrays in_order=True."
     return (
         " Give --time with the column that orders them, and --episode if there are several runs; "
         "or --next-observations; or --terminal 1 if each row is a whole episode."
@@ -48,29 +56,45 @@ def later_twins(names: Iterable[str], candidates: Iterable[str]) -> dict[str, st
     return {name: twin for name, twin in twins.items() if twin and twin != name}
 
 
-def in_order(parts: list[np.ndarray], ends: np.ndarray, has_ids: bool) -> bool:
+def evidence(parts: list[np.ndarray], ends: np.ndarray, has_ids: bool) -> Evidence:
     """Whether rows without stored next observations can be taken to follow each other.
 
     `parts` are the observations, actions and rewards. With `has_ids`, the ends come from something
-    that shuffling would have broken up. A log that is too short to tell is taken as it is.
+    that shuffling would have broken up.
     """
     inside, offsets = np.flatnonzero(~ends[:-1]), offsets_of(ends)
-    if len(inside) < FEWEST_PAIRS or (not has_ids and _evenly_spaced(offsets)):
-        return True
-    random = np.random.default_rng(0)
+    if len(inside) < FEWEST_PAIRS / 4:
+        return "shown"
+    is_grouped = has_ids or _evenly_spaced(offsets)
+    verdict = _dependence(parts, inside, offsets, has_ids)
+    if verdict == "assumed" and not is_grouped:
+        verdict = "absent"
+    is_excused = len(inside) < FEWEST_PAIRS or (is_grouped and not has_ids)
+    return "assumed" if verdict == "absent" and is_excused else verdict
+
+
+def _dependence(
+    parts: list[np.ndarray], inside: np.ndarray, offsets: np.ndarray, has_ids: bool
+) -> Evidence:
+    """Assumed if no row depends on any other, and absent if rows do but not in this order."""
+    random, observed = np.random.default_rng(0), _some_columns(parts[0]).shape[1]
     rows = np.sort(random.choice(inside, min(len(inside), MOST_PAIRS), replace=False))
 
     def values(places: np.ndarray) -> np.ndarray:
         return np.hstack([_some_columns(part)[places] for part in parts], dtype=float)
 
     known = np.sort(sample := values(rows), axis=0)
-    steps, varies = np.diff(sample, axis=0), known[0] < known[-1]
+    steps, moves = np.diff(sample, axis=0), np.abs(values(rows + 1) - sample)
+    varies = moves.any(axis=0) if has_ids else known[0] < known[-1]
     is_sorted = varies & ((steps >= 0).all(axis=0) | (steps <= 0).all(axis=0))
-    # Sorted measurements have gaps of all sizes, and a counter or a clock does not.
-    low, usual, high = np.quantile(np.abs(values(rows + 1) - sample), [0.25, 0.5, 0.75], axis=0)
+    # Sorted measurements have gaps of all sizes, and a counter or a smooth trend does not.
+    jolts = np.abs(moves - np.abs(sample - values(rows - 1)))
+    is_smooth = np.median(jolts, axis=0) < np.median(moves, axis=0) / 2
     tested = np.flatnonzero(varies & ~is_sorted)
-    if not tested.size or (is_sorted & (high - low < usual / 2)).any():
-        return True
+    if not tested.size or (is_sorted & is_smooth).any():
+        return "shown"
+    if (tested[0] >= observed and is_sorted[:observed].any()) or _alternates(parts, rows):
+        return "absent"
 
     def ranks(places: np.ndarray) -> np.ndarray:
         found = values(places)
@@ -81,16 +105,29 @@ def in_order(parts: list[np.ndarray], ends: np.ndarray, has_ids: bool) -> bool:
         others = random.integers(first, stop - 1, len(rows))
         return _foretells(ranks(rows), ranks(rows + 1), ranks(others + (others >= rows)))
 
-    if _stride(_some_columns(parts[0]), None) > 1:
-        return False
-    if not beats(0, len(ends)):
-        # Where nothing depends on the past, any order within an episode is right.
-        return has_ids and not _episodes_differ(parts[0], offsets)
+    if not beats(0, offsets[-1]):
+        seen = _some_columns(parts[0])[:, varies[:observed]]
+        return "absent" if _episodes_differ(seen, offsets) else "assumed"
     episode = np.searchsorted(offsets, rows, "right")
     first, stop = offsets[episode - 1], offsets[episode]
-    if is_sorted.any():  # by a counter, or by a spreadsheet, which makes all nearby rows alike
+    if is_sorted.any():  # by a spreadsheet, which makes all nearby rows alike
         first, stop = np.maximum(first, rows - NEARBY), np.minimum(stop, rows + NEARBY)
-    return bool(np.median(stop - first) < SHORT_EPISODE) or beats(first, stop)
+    is_short = np.median(stop - first) < SHORT_EPISODE
+    return "shown" if is_short or beats(first, stop) else "absent"
+
+
+def _alternates(parts: list[np.ndarray], rows: np.ndarray) -> bool:
+    """Whether several processes were logged in turn. In one alone, the last row foretells best."""
+    seen, taken = map(_some_columns, parts[:2])
+    if (count := _stride(seen, None)) == 1:
+        return False
+    later = rows[rows >= count]
+
+    def unexplained(lag: int) -> np.ndarray:
+        causes = np.column_stack([seen[later - lag], taken[later - lag], np.ones(len(later))])
+        return (seen[later] - causes @ np.linalg.lstsq(causes, seen[later])[0]).std(axis=0)
+
+    return bool((unexplained(count) < 0.8 * unexplained(1)).any())
 
 
 def _some_columns(array: np.ndarray) -> np.ndarray:
@@ -109,7 +146,7 @@ def _evenly_spaced(offsets: np.ndarray) -> bool:
 
 def _episodes_differ(seen: np.ndarray, offsets: np.ndarray) -> bool:
     """Whether their means lie further apart than those of independent rows would."""
-    seen, lengths = _some_columns(seen), np.diff(offsets)
+    lengths = np.diff(offsets)
     means = np.add.reduceat(seen, offsets[:-1], dtype=float) / lengths[:, None]
     between = lengths @ np.square(means - seen.mean(axis=0, dtype=float))
     by_chance = len(lengths) + CLEAR * np.sqrt(2 * len(lengths)) + CLEAR**2
@@ -212,6 +249,10 @@ def _reset_rows(
     into, out = (np.median(moves(inner + n), axis=0) for n in (-1, 0))
     jumps_in, jumps_out = into > 2 * np.maximum(usual, out), out > 2 * np.maximum(usual, into)
     spreads = [seen[inner + n].std(axis=0) for n in (-1, 0, 1)]
-    gathers = len(inner) >= 10 and (spreads[2] < np.minimum(*spreads[:2]) / 4).any()
-    is_unpaid = reached is not None and np.mean(rewards[ordinary] == 0) ** len(rows) < 1e-3
-    return found & bool(not jumps_in.any() and (jumps_out.any() or gathers or is_unpaid))
+    gathers = (spreads[2] < np.minimum(*spreads[:2]) / 4) & (len(inner) >= 10)
+    is_unpaid = np.mean(rewards[ordinary] == 0) ** len(rows) < 1e-3
+    # The log's first row is a true start. If it is like these rows, they are starts too.
+    jumps_out &= moves(np.array([0]))[0] < out / 2
+    gathers &= np.abs(seen[0] - seen[inner + 1].mean(axis=0)) < spreads[1] / 2
+    is_reset = jumps_out.any() or gathers.any() or (is_unpaid and rewards[0] != 0)
+    return found & bool(is_reset and not jumps_in.any())

@@ -301,7 +301,9 @@ def _methods(records: list[Record], datasets: list[str]) -> list[str]:
     every_key = dict.fromkeys(key for record in records for key in record["settings"])
     tell_apart([every_key | record["settings"] for record in records], kinds, cells)
     made = [provenance(r) | {"eval_episodes": r["eval_episodes"]} for r in records]
-    of_rows = ("adjustments", "environment code", "eval_episodes")
+    for each in made:  # runs on the same data lack adjustments only if an earlier offrl made them
+        each["rewards"] = None if each.pop("adjustments") else "outdated"
+    of_rows = ("rewards", "environment code", "eval_episodes")
     tell_apart([{k: x for k, x in each.items() if k not in of_rows} for each in made], names)
     tell_apart([{k: x for k, x in each.items() if k in of_rows} for each in made], rows)
     seeds = [(*row, *label, r["seed"]) for row, label, r in zip(rows, labels, records, strict=True)]

@@ -5,7 +5,7 @@ import logging
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -122,19 +122,24 @@ def _placed(jobs: list[Job], folder: Path) -> list[Job]:
     def key(record: Record) -> str:
         return json.dumps([record["data"]["name"], identity(record)], sort_keys=True)
 
-    made, alike, outdated = {}, defaultdict(list), Counter[str]()
+    made: dict[RunFolder, Record] = {}
+    alike, outdated = defaultdict(list), Counter[str]()
     for run in sorted(runs_under(folder / "runs"), key=lambda run: not run.is_done):
-        with suppress(OffrlError, OSError):  # if a job needs that folder, claiming it says why not
-            if run.holds_work:
-                made[run] = provenance(record := run.record())
-                alike[key(record)].append(run)
+        try:
+            record = run.record()
+        except (OffrlError, OSError):
+            made[run] = {"is readable": False}
+            continue
+        if run.holds_work:
+            made[run] = provenance(record)
+            alike[key(record)].append(run)
 
     def place(job: Job) -> RunFolder:
         wanted, path = provenance(record := job.run.record), job.folder.path
         for run in alike[key(record)]:
             if not differences(made[run], wanted):
                 return run
-        if not (changes := differences(made.get(job.folder, {}), wanted)):
+        if not (changes := differences(made.get(job.folder, {}), wanted | {"is readable": True})):
             return job.folder
         outdated["; ".join(changes.values())] += 1
         return RunFolder(

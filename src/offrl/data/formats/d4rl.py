@@ -50,6 +50,12 @@ def from_columns(
 ) -> Dataset:
     keys = {key: key for key in NEEDED} | {"next_observations": next_key(present)}
     arrays = {key: column(own) for key, own in keys.items() if own}
+    later = arrays.get("next_observations", seen := arrays["observations"])
+    if "next_observations" not in present and (later.shape, later.dtype.kind) != (
+        seen.shape,
+        seen.dtype.kind,
+    ):
+        del arrays["next_observations"]  # it is only alike in name
     if "timeouts" in present:
         arrays["timeouts"] = column("timeouts")
     # Ignoring time limits under another name would join their episodes into one.
@@ -57,7 +63,9 @@ def from_columns(
         raise OffrlError(f"it has {near[0]!r} where D4RL's layout has 'timeouts'. Rename it.")
     sizes = arrays["observations"].shape[1:], arrays["actions"].shape[1:]
     is_maze = _is_antmaze(name, sizes) or (_MAZE2D.match(_plain(name)) and sizes == ((4,), (2,)))
-    return from_rows(**arrays, discrete=False, copy=False, joins_terminal_runs=bool(is_maze))
+    return from_rows(
+        **arrays, discrete=False, in_order=False, copy=False, joins_terminal_runs=bool(is_maze)
+    )
 
 
 def origin_of(name: str, data: Dataset) -> Origin:

@@ -36,7 +36,7 @@ def read(path: Path) -> Dataset:
     ends = [np.arange(len(each["rewards"]))[::-1] == 0 for each in episodes]
     columns = {key: np.concatenate([each[key] for each in episodes]) for key in episodes[0]}
     return Dataset.from_arrays(
-        **columns, episode_ends=np.concatenate(ends), copy=False, discrete=False
+        **columns, episode_ends=np.concatenate(ends), copy=False, discrete=False, in_order=False
     )
 
 

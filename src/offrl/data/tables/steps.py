@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from offrl.data import boundaries, order
+from offrl.data.columns import thinned
 from offrl.data.dataset import UNKNOWN, Dataset, Origin, link
 from offrl.data.tables import episodes
 from offrl.data.tables.columns import Columns, Named, Options
@@ -30,37 +31,53 @@ class Rows(NamedTuple):
     skips: np.ndarray
     is_final: np.ndarray
     """It is no step, and only shows where its episode ended."""
-    clock: bool | None
-    """Whether a clock runs forward along them; None if there is none."""
 
 
 def as_dataset(columns: Columns, options: Options, name: str) -> Dataset:
     plan = _without_resets(columns, _arrangement(columns, options), options)
-    table = _in_sequence(columns, plan, options)
-    data = _episodes(table, options, name, plan.notes)
-    if data.is_loose and options.next_observations is None:
+    twin = next(iter(columns.next_observations), None)
+    is_doubtful = bool(twin) and options.next_observations is None and not _follow(columns, plan)
+    if is_doubtful:  # a forecast, perhaps, which only looks like a next observation
+        columns = replace(columns, next_observations={})
+        plan.notes.append(
+            f"{twin!r} is named like a next observation, but is not the following row's value, so "
+            "it is not used. Name it in --next-observations or --observations to use it."
+        )
+    data = _episodes(_in_sequence(columns, plan, options), options, name, plan.notes)
+    shown = "shown" if columns.next_observations or options.time else _evidence(data, options)
+    if shown != "shown" and is_doubtful:
         raise OffrlError(
-            f"The rows are not in order: {next(iter(table.later))!r} and the other next "
-            "observations are not what the following rows start from. Give --time and --episode to "
-            "order them, or --next-observations to import each row as a transition of its own. If "
-            "those columns are no next observations, give --next-observations ''."
+            f"The rows are not in order: {twin!r} and the other next observations are not what the "
+            "following rows start from. Give --time and --episode to order them, or "
+            "--next-observations to import each row as a transition of its own. If those columns "
+            "are no next observations, give --next-observations ''."
         )
-    if not (table.later or table.clock or _is_in_order(data, options, table.clock)):
-        if options.episode or options.terminal or options.timeout:
-            raise OffrlError(order.NOT_IN_ORDER + order.way_out(is_table=True))
-        unknown, numbers = np.full(data.steps, UNKNOWN), data.table_rows
-        assert numbers is not None
-        data = replace(
-            data, states=data.observations, next_rows=unknown, table_rows=numbers[: data.steps]
-        )
+    if shown == "absent" and (options.episode or options.terminal or options.timeout):
+        raise OffrlError(order.NOT_IN_ORDER + order.way_out(is_table=True))
+    if shown == "absent":
+        assert data.table_rows is not None
+        unknown, numbers = np.full(data.steps, UNKNOWN), data.table_rows[: data.steps]
+        data = replace(data, states=data.observations, next_rows=unknown, table_rows=numbers)
+    data = replace(data, notes=data.notes + (order.ASSUMED_ORDER,) * (shown == "assumed"))
     return _as_choices(data, options) if options.discrete else _within_limits(data, options)
 
 
-def _is_in_order(data: Dataset, options: Options, clock: bool | None) -> bool:
+def _follow(columns: Columns, plan: Arrangement) -> bool:
+    """Whether the next observations are mostly the following rows, as far as those are steps."""
+    goes_on = ~np.logical_or.reduce([plan.ends, *(x[plan.order] for x in columns.flags.values())])
+    rows = thinned(np.flatnonzero(goes_on))
+    seen = _side_by_side(columns.observations, plan.order[rows + 1])
+    reached = _side_by_side(columns.next_observations, plan.order[rows])
+    if not len(rows):
+        return True
+    return bool((np.abs(reached - seen) <= 1e-3 * np.nanstd(seen, axis=0)).all(axis=1).mean() > 0.6)
+
+
+def _evidence(data: Dataset, options: Options) -> order.Evidence:
     ends = np.zeros(data.steps, bool)
     ends[-1 if data.origin.endless and not options.episode else data.last_rows] = True
     parts = [data.observations, data.actions, data.rewards]
-    return order.in_order(parts, ends, has_ids=bool(options.episode) and clock is None)
+    return order.evidence(parts, ends, has_ids=bool(options.episode))
 
 
 def _without_resets(columns: Columns, plan: Arrangement, options: Options) -> Arrangement:
@@ -70,7 +87,7 @@ def _without_resets(columns: Columns, plan: Arrangement, options: Options) -> Ar
     flagged = np.logical_or.reduce([np.zeros(len(columns.rows), bool), *columns.flags.values()])
     ends = flagged[plan.order] if flagged.any() else plan.ends
     rewards = columns.reward(columns.reward_inputs)[plan.order]
-    if not (columns.next_observations or (rewards[1:][ends[:-1]] == 0).any()):
+    if not (columns.next_observations or (flagged.any() and (rewards[1:][ends[:-1]] == 0).any())):
         return plan
     seen = _side_by_side(columns.observations, plan.order)
     later = columns.next_observations
@@ -95,9 +112,9 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
         terminals = _once_per_id(terminals, plan.ends, rows, notes)
     terminals = boundaries.true_endings(terminals, timeouts)
     ends = plan.ends | terminals | timeouts
-    if not options.episode:
-        columns.unused.require_no_other_ends(used, ends)
-    clock = bool(options.time) or columns.unused.clock_runs_forward(used, ends)
+    columns.unused.require_no_other_ends(used, ends, has_ids=bool(options.episode))
+    if not (options.time or later):
+        columns.unused.require_steady_clocks(used, ends)
 
     is_late = options.reward_timing == "next"
     inputs = {}
@@ -117,7 +134,7 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
             raise OffrlError(lost)
         notes.append(lost)
     flags = terminals, timeouts, ends, plan.skips, is_final
-    return Rows(rows, seen, later, taken, rewards, *flags, clock)
+    return Rows(rows, seen, later, taken, rewards, *flags)
 
 
 def _usable(table: Rows, options: Options, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
