@@ -1,6 +1,6 @@
 """The published Ant study's 96 runs on one device, projected from timed groups.
 
-    uv run --extra cuda python benchmarks/gpu.py [--precision default highest] [--scan 25 100]
+    uv run --extra cuda python benchmarks/gpu.py [--precision default highest]
 
 A group is what `offrl study` makes of one method on one dataset: 2 rewards × 4 seeds, at published
 sizes. The projection is four such groups of 100,000 updates, compiled once. It leaves out scoring,
@@ -8,7 +8,6 @@ which CPU workers do meanwhile; `offrl study ant-paper` measures the whole.
 """
 
 import argparse
-import itertools
 import time
 
 import jax
@@ -20,8 +19,8 @@ from offrl.data.buffer import on_device
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
-from offrl.devices import device_name
-from offrl.training.loop import LONGEST_SCAN, Member, initial_state, updates_together
+from offrl.runtime.devices import device_name
+from offrl.training.loop import Member, initial_state, updates_together
 from offrl.training.preparation import prepare
 
 METHODS, DATASETS, UPDATES, SECONDS = ("dt", "cql", "iql"), 4, 100_000, 5.0
@@ -37,33 +36,31 @@ def group(name: str, data: offrl.Dataset) -> list[Member]:
     return members
 
 
-def timed(members: list[Member], length: int) -> tuple[float, float]:
+def timed(members: list[Member]) -> tuple[float, float]:
     """Seconds to compile, and for each update of the whole group."""
-    loop, start = updates_together(members, length), time.perf_counter()
+    loop, start = updates_together(members), time.perf_counter()
     next(loop)
     compiled, done = time.perf_counter(), 0
     while time.perf_counter() - compiled < SECONDS:
-        next(loop)
-        done += length
+        done += next(loop)[1]
     return compiled - start, (time.perf_counter() - compiled) / done
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--precision", nargs="+", default=["default"], help="of matrix products")
-    parser.add_argument("--scan", nargs="+", type=int, default=[LONGEST_SCAN])
     options = parser.parse_args()
     data = offrl.Dataset.from_arrays(**ant_sized_arrays(1_000_000))
     groups = [group(name, data) for name in METHODS]
     print(f"{device_name()}, jax {jax.__version__}\n")
-    print("| Precision | Scan | " + " ms | ".join(METHODS) + " ms | Minutes (goal 15) |")
-    print("|---" + "|---:" * 5 + "|")
-    for precision, length in itertools.product(options.precision, options.scan):
+    print("| Precision | " + " ms | ".join(METHODS) + " ms | Minutes (goal 15) |")
+    print("|---" + "|---:" * 4 + "|")
+    for precision in options.precision:
         with jax.default_matmul_precision(precision):
-            times = [timed(members, length) for members in groups]
+            times = [timed(members) for members in groups]
         total = sum(start + DATASETS * UPDATES * update for start, update in times)
         cells = " | ".join(f"{update * 1e3:.2f}" for _, update in times)
-        print(f"| {precision} | {length} | {cells} | {total / 60:,.1f} |", flush=True)
+        print(f"| {precision} | {cells} | {total / 60:,.1f} |", flush=True)
 
 
 if __name__ == "__main__":

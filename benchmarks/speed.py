@@ -23,7 +23,7 @@ import offrl
 from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
-from offrl.training.arithmetic import update_cost
+from offrl.training.cost import update_cost
 from offrl.training.loop import initial_state, updates
 from offrl.training.preparation import prepare
 

@@ -22,8 +22,10 @@ import numpy as np
 import offrl
 from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
+from offrl.evaluation.objective import Objective
 from offrl.evaluation.rollout import episode_seeds, roll_out
-from offrl.experiment import Problem, Run
+from offrl.experiments.run import Problem, Run
+from offrl.policy.episodes import controller_for
 from offrl.training.loop import initial_state, updates
 
 GOAL, FIRST_LOOK, EPISODES = 60, 2.5, 10
@@ -34,7 +36,9 @@ Looks = Iterator[tuple[float, int, float]]
 
 def ours(name: str, data: offrl.Dataset, problem: Problem, seed: int, times: list[float]) -> Looks:
     method = configure(name, traits=problem.traits)
-    run = Run(name, method, "fast", RewardScheme(), seed, EPISODES, problem)
+    run = Run(
+        name, method, "fast", RewardScheme(), seed, EPISODES, problem, Objective(problem.task)
+    )
     prepared, spent, clock = run.prepared(data, None), 0.0, time.process_time()
     start = initial_state(method, prepared.spec, seed)
     for step, state, _ in updates(method, start, prepared.buffer, seed):
@@ -42,7 +46,9 @@ def ours(name: str, data: offrl.Dataset, problem: Problem, seed: int, times: lis
         if any(each <= spent for each in times) or step == method.steps:
             times = [each for each in times if each > spent]
             played = roll_out(
-                run.policy(prepared, state), problem.task, episode_seeds(seed, EPISODES)
+                controller_for(run.policy(prepared, state)),
+                problem.task,
+                episode_seeds(seed, EPISODES),
             )
             yield spent, step, played.score
         clock = time.process_time()

@@ -11,9 +11,9 @@ import page
 import table
 
 import offrl
-from offrl.analysis.measuring import Analysis, with_inputs_zeroed
+from offrl.evaluation.analysis.measuring import Analysis, with_inputs_zeroed
 from offrl.evaluation.rollout import episode_seeds
-from offrl.runs import runs_under
+from offrl.runs.folder import runs_under
 
 
 def zeroed_rows(folder: Path) -> list[table.Row]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from table import by_cell, scores
 
-from offrl.statistics import mean_estimate
+from offrl.evaluation.statistics import mean_estimate
 
 BARELY = 5.0
 """Points of score."""

@@ -5,40 +5,41 @@ from collections.abc import Collection, Mapping
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
 
-from offrl.errors import OffrlError, unknown_name
+from offrl.runtime.errors import OffrlError, unknown_name
 
 if TYPE_CHECKING:
     from offrl.algorithms.base import Algorithm
 
-_REGISTRY: "dict[str, str | type[Algorithm]]" = {
-    "bc": "offrl.algorithms.bc:BC",
-    "filtered-bc": "offrl.algorithms.bc:FilteredBC",
-    "dt": "offrl.algorithms.dt:DT",
-    "cql": "offrl.algorithms.cql:CQL",
-    "iql": "offrl.algorithms.iql:IQL",
-    "dc": "offrl.algorithms.dc:DC",
-    "dc-hybrid": "offrl.algorithms.dc:HybridDC",
-    "dt-learned-attention": "offrl.algorithms.dt:LearnedAttentionDT",
-    "ds4": "offrl.algorithms.ds4:DS4",
-    "rvs": "offrl.algorithms.rvs:RvS",
-    "odt": "offrl.algorithms.odt:ODT",
-    "odc": "offrl.algorithms.odt:ODC",
-    "td3-bc": "offrl.algorithms.td3:TD3BC",
-    "rebrac": "offrl.algorithms.td3:ReBRAC",
-    "awr": "offrl.algorithms.awr:AWR",
-    "bcq": "offrl.algorithms.bcq:BCQ",
-    "bear": "offrl.algorithms.bear:BEAR",
-    "brac": "offrl.algorithms.brac:BRAC",
-    "cdt": "offrl.algorithms.gdt:CDT",
-    "bdt": "offrl.algorithms.gdt:BDT",
-    "dt-ae": "offrl.algorithms.learned_features:AutoencodingDT",
-    "dt-cpc": "offrl.algorithms.learned_features:ContrastiveDT",
-    "dt-e2e": "offrl.algorithms.learned_features:EndToEndDT",
-    "meta-bc": "offrl.algorithms.meta_bc:MetaBC",
-    "focal": "offrl.algorithms.focal:FOCAL",
-    "qcs": "offrl.algorithms.qcs:QCS",
-    "reinformer": "offrl.algorithms.reinformer:Reinformer",
+_BUILT_IN = {
+    "bc": "cloning.bc:BC",
+    "filtered-bc": "cloning.filtered_bc:FilteredBC",
+    "dt": "sequence.dt:DT",
+    "cql": "value.cql:CQL",
+    "iql": "value.iql:IQL",
+    "dc": "sequence.dc:DC",
+    "dc-hybrid": "sequence.dc_hybrid:HybridDC",
+    "dt-learned-attention": "sequence.dt_learned_attention:LearnedAttentionDT",
+    "ds4": "sequence.ds4:DS4",
+    "rvs": "sequence.rvs:RvS",
+    "odt": "sequence.odt:ODT",
+    "odc": "sequence.odc:ODC",
+    "td3-bc": "value.td3_bc:TD3BC",
+    "rebrac": "value.rebrac:ReBRAC",
+    "awr": "value.awr:AWR",
+    "bcq": "value.bcq:BCQ",
+    "bear": "value.bear:BEAR",
+    "brac": "value.brac:BRAC",
+    "cdt": "hindsight.cdt:CDT",
+    "bdt": "hindsight.bdt:BDT",
+    "dt-ae": "hindsight.dt_ae:AutoencodingDT",
+    "dt-cpc": "hindsight.dt_cpc:ContrastiveDT",
+    "dt-e2e": "hindsight.dt_e2e:EndToEndDT",
+    "meta-bc": "hindsight.meta_bc:MetaBC",
+    "focal": "hindsight.focal:FOCAL",
+    "qcs": "sequence.qcs:QCS",
+    "reinformer": "sequence.reinformer:Reinformer",
 }
+_REGISTRY: "dict[str, str | type[Algorithm]]" = {k: f"{__name__}.{x}" for k, x in _BUILT_IN.items()}
 NEEDS = {"discrete": "discrete actions", "frames": "image observations"}
 """The traits of data that a method must be built for."""
 _REGISTRY.update({each.name: each.value for each in entry_points(group="offrl.algorithms")})
@@ -73,9 +74,12 @@ def configure(
     method = algorithm_type(name)
     if lacking := [trait for trait in NEEDS if trait in traits and trait not in method.takes]:
         needed = NEEDS.keys() & traits
-        able = [other for other in _REGISTRY if needed <= algorithm_type(other).takes]
+        able = [other for other in _REGISTRY if needed <= set(algorithm_type(other).takes)]
         raise OffrlError(
             f"{name} cannot take {' or '.join(NEEDS[trait] for trait in lacking)}, which this data "
             f"has. These can: {', '.join(able)}."
         )
-    return method.configured(name, preset, settings, steps, traits)
+    configured = method.configured(name, preset, settings, steps, traits)
+    if getattr(configured, "aim", None) in ("return", "goal") and not configured.conditioning:
+        raise OffrlError(f"{name} defines `aim`, which has no effect. Call it `conditioning`.")
+    return configured

@@ -1,26 +1,27 @@
 """What every method provides. A method knows no files, environments or progress bars."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, fields
-from inspect import get_annotations
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field
 
+from offrl.algorithms.conditioning import Conditioning, Statistic
+from offrl.algorithms.presets import Settings, by_preset
 from offrl.data import holdout
-from offrl.data.buffer import Buffer, Windows
+from offrl.data.buffer import Buffer
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
-from offrl.errors import OffrlError, did_you_mean, invalid_values, unknown_name
+from offrl.data.segments import Batch
 from offrl.nets.frames import Frames, Inputs
+from offrl.runtime.errors import did_you_mean
 
-PRESETS = ("fast", "paper")
 Metrics = dict[str, Array]
-Tailoring = Mapping[str, Mapping[str, Any]]
+Values = Float[Array, " batch"]
 
 
 def _not_a_flag(value: Any) -> Any:
@@ -52,6 +53,7 @@ Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
 NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
 Share = Annotated[Positive, Field(le=1)]
 BelowOne = Annotated[NonNegative, Field(lt=1)]
+Inside = Annotated[Positive, Field(lt=1)]
 HeldOut = BelowOne | Literal["targets", "auto"]
 Sizes = Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)]
 
@@ -65,7 +67,7 @@ class Spec:
     horizon: int = 1
     """The longest episode's length."""
     reward_mean: float = 0.0
-    reward_deviation: float = 1.0
+    reward_std: float = 1.0
     return_range: tuple[float, float] = (0.0, 1.0)
     terminal_share: float = 0.0
     binary_returns: bool = False
@@ -76,7 +78,7 @@ class Spec:
     """Actions are one-hot rows of `action_size`."""
     frame_shape: tuple[int, ...] = ()
     condition_size: int = 1
-    """Of what each step is told of its future."""
+    """Of the statistic of its future that each step is conditioned on."""
 
     @classmethod
     def of(cls, scaling: Scaling, horizon: int) -> "Spec":
@@ -92,63 +94,18 @@ class Spec:
 
 
 # What is measured decides no shape, so it is traced, and all data of one shape shares a program.
-_MEASURED = ["reward_mean", "reward_deviation", "return_range", "terminal_share"]
+_MEASURED = ["reward_mean", "reward_std", "return_range", "terminal_share"]
 jax.tree_util.register_dataclass(
     Spec, _MEASURED, [each.name for each in fields(Spec) if each.name not in _MEASURED]
 )
 
 
-class Settings(BaseModel):
-    """Checked, hashable settings. Fields default to the published values, the `paper` preset."""
+class Phase(NamedTuple):
+    """A part of training with an update of its own, such as cloning before learning a critic."""
 
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        defer_build=True,  # until the fields are inherited, below
-    )
-
-    fast: ClassVar[Mapping[str, Any]] = {}
-    """The settings in which the `fast` preset differs."""
-    tailored: ClassVar[Tailoring] = {}
-    """Further changes, each where all words of its key are the preset or traits of the data."""
-
-    @classmethod
-    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        """Inherit each field as Python would. pydantic takes the first base's, however remote."""
-        found = dict(cls.model_fields)
-        for name in found:
-            owner: Any = next(each for each in cls.__mro__ if name in get_annotations(each))
-            cls.model_fields[name] = getattr(owner, "model_fields", found)[name]
-
-    @classmethod
-    def tailoring(cls) -> list[tuple[str, Mapping[str, Any]]]:
-        """Those of all its classes, the most general first."""
-        return [x for each in cls.__mro__[::-1] for x in vars(each).get("tailored", {}).items()]
-
-    @classmethod
-    def configured(
-        cls,
-        name: str,
-        preset: str,
-        settings: Mapping[str, Any] | None,
-        steps: int | None = None,
-        traits: Collection[str] = (),
-    ) -> Self:
-        if preset not in PRESETS:
-            raise unknown_name("preset", preset, PRESETS)
-        chosen = dict(settings or {})
-        if steps is not None and str(chosen.setdefault("steps", steps)) != str(steps):
-            raise OffrlError(f"steps is given twice: {steps} and {chosen['steps']}.")
-        values = dict(cls.fast if preset == "fast" else {})
-        for case, changes in cls.tailoring():
-            if set(case.split()) <= {preset, *traits}:
-                values |= changes
-        try:
-            return cls.model_validate(values | chosen, context=chosen)
-        except ValidationError as error:
-            raise invalid_values(f"{name} setting", error, cls.model_fields) from None
+    update: Callable[[Any, Any, PRNGKeyArray], tuple[Any, Metrics]]
+    until: float = 1.0
+    """The share of all updates after which it ends."""
 
 
 class Trainable(Settings, ABC):
@@ -171,6 +128,10 @@ class Trainable(Settings, ABC):
         """The batch for one update."""
         return buffer.transitions(self.batch_size, key=key)
 
+    @property
+    def phases(self) -> list[Phase]:
+        return [Phase(self.update)]
+
 
 class Algorithm(Trainable):
     """An offline method.
@@ -181,30 +142,34 @@ class Algorithm(Trainable):
 
     revision: ClassVar[int] = 1
     """Raised when a change in offrl alters the method's results, so that no study reuses them."""
-    takes: ClassVar[frozenset[str]] = frozenset()
-    """Whether it can take "discrete" actions, and "frames"."""
-
+    takes: ClassVar[Collection[str]] = ()
+    """Whether it can take "discrete" actions, and "frames", with `frame_stack` and `channels`."""
     picks_among_candidates: ClassVar[bool] = False
     """So that rounding can change a continuous action by much."""
-    tailored: ClassVar[Tailoring] = {"fast logs": {"held_out": holdout.LOGS_SHARE}}
 
-    held_out: HeldOut = "auto"
+    held_out: HeldOut = by_preset("auto", fast_logs=holdout.LOGS_SHARE)
     """Kept from training: a share of episodes, or targets. Only 0 lets a follower see targets."""
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
-        """Per row, whether to learn from it. `rewards` are those of the chosen scheme."""
+        """Per row, whether to learn from it, or its weight. `rewards` are the chosen scheme's."""
         return np.ones(data.steps, bool)
 
     def held_out_rows(self, data: Dataset) -> np.ndarray:
         """Per row, whether training must never see it."""
-        share = 0 if isinstance(self.held_out, str) else self.held_out
-        held = holdout.spread_episodes(data, share)
+        held = holdout.spread_episodes(data, 0 if isinstance(self.held_out, str) else self.held_out)
         held[list(data.origin.targets)] = True
-        if self.held_out == "targets" or (self.aim == "example" and self.held_out != 0):
+        follows_examples = isinstance(self.conditioning, Statistic) and self.held_out != 0
+        if self.held_out == "targets" or follows_examples:
             held[holdout.target_episodes(data)] = True
-        return data.per_row(holdout.with_copies(data, held) if held.any() else held)
+        if held.any():
+            return data.per_row(holdout.with_copies(data, held))
+        # Single steps serve for checking a critic where no episode can be spared.
+        is_checked = isinstance(self, HasCritic) and self.held_out != 0
+        return holdout.scattered_rows(data, 0.05 * is_checked)
 
-    def inputs(self, spec: Spec) -> Inputs:
+    def inputs(self: Any, spec: Spec) -> Inputs:
+        if spec.frame_shape:
+            return Frames(spec.frame_shape, self.frame_stack, self.channels)
         return spec.observation_size
 
     def reward_unit(self, data: Dataset, rewards: np.ndarray, binary: bool) -> float:
@@ -217,53 +182,62 @@ class Algorithm(Trainable):
         return 1
 
     @property
-    def needs_episodes(self) -> bool:
-        """Whether it goes by returns or histories, which single transitions do not have."""
-        return self.aim is not None or self.history > 1
-
-    @property
-    def steps_ahead(self) -> int:
-        """How many of an example's later steps `act` is shown."""
-        return 0
-
-    @property
-    def aim(self) -> Literal["return", "goal", "example"] | None:
-        """What the policy is told to achieve when an episode starts."""
+    def conditioning(self) -> Conditioning:
+        """What the policy is given to achieve when an episode starts."""
         return None
 
     @property
-    def acts_by_chance(self) -> bool:
-        """Whether a discrete action is drawn by its score, rather than the highest taken."""
+    def heeds_rewards(self) -> bool:
+        """Whether acting goes by the return that is still lacking, and so needs each reward."""
+        return self.conditioning == "return"
+
+    @property
+    def supports_best_return(self) -> bool:
+        """Whether it is trained to be asked for the data's best return, from any state."""
         return False
+
+    @property
+    def needs_episodes(self) -> bool:
+        """Whether it goes by returns or histories, which single transitions do not have."""
+        return self.conditioning is not None or self.history > 1
+
+    def summarise(self, actor: Any, statistic: Array) -> Array:
+        """What `act` is shown at each step of an example. The last row serves all later steps."""
+        return statistic
 
     def fresh_memory(self, actor: Any, count: int) -> Any:
         """What `act` carries from step to step, at the start of `count` episodes."""
         return None
 
     def act(
-        self, actor: Any, windows: Windows, memory: Any
+        self, actor: Any, history: Batch, memory: Any
     ) -> tuple[Float[Array, "batch action"], Any]:
-        """For each window's last step, the action in [-1, 1] or a score for each discrete one.
+        """For each history's last step, the action in [-1, 1] or a score for each discrete one.
 
         Also the memory for the next step.
         """
-        return actor(windows.observations[:, -1]), memory
+        return actor(history.observations[:, -1]), memory
 
 
-class Versatile(Algorithm):
-    """A method that also takes discrete actions and frames."""
+@runtime_checkable
+class HasCritic(Protocol):
+    """A method whose values can be checked against what really happened."""
 
-    takes: ClassVar[frozenset[str]] = frozenset({"discrete", "frames"})
-    tailored: ClassVar[Tailoring] = {
-        "fast frames": {"steps": 6000, "batch_size": 64, "channels": (16, 32, 32)}
-    }
+    discount: float
+    reward_factor: float
 
-    frame_stack: Count = 4
-    """Frames: how many make one observation."""
-    channels: Annotated[Sizes, Field(min_length=3, max_length=3)] = (32, 64, 64)
-    """Frames: the channels of the three convolutions."""
+    def shaped(self, rewards: Any) -> Any: ...
 
-    def inputs(self, spec: Spec) -> Inputs:
-        if spec.frame_shape:
-            return Frames(spec.frame_shape, self.frame_stack, self.channels)
-        return spec.observation_size
+    def q(self, state: Any, observations: Array, actions: Array) -> Values: ...
+
+    def next_value(self, state: Any, batch: Batch, key: PRNGKeyArray) -> Values: ...
+
+    def backup(self, batch: Batch, next_value: Values) -> Values: ...
+
+
+@runtime_checkable
+class Explores(Protocol):
+    """A method that `offrl finetune` can continue online."""
+
+    def explore(self, actor: Any, history: Batch, memory: Any, noise: Array) -> tuple[Array, Any]:
+        """As `act`, but sampled, from standard normal `noise`."""

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import PlainSerializer, PlainValidator
 
-from offrl.code_hash import code_hash
-from offrl.errors import OffrlError
+from offrl.runs.code_hash import code_hash
+from offrl.runtime.errors import OffrlError
 
 PREFIX = "custom:"
 

@@ -1,7 +1,8 @@
 """Parameters together with their optimiser state, and the optimisers that methods share."""
 
+import math
 from collections.abc import Callable
-from typing import Any, Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -9,9 +10,8 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array
 
-from offrl.algorithms.base import Positive, Trainable
-
 Net = TypeVar("Net")
+Optimiser: TypeAlias = optax.GradientTransformation
 Schedule = Literal["constant", "cosine"]
 
 
@@ -20,16 +20,26 @@ class Learner(eqx.Module, Generic[Net]):
     optimiser_state: optax.OptState
 
     @classmethod
-    def start(cls, net: Net, optimiser: optax.GradientTransformation) -> "Learner[Net]":
+    def start(cls, net: Net, optimiser: Optimiser) -> "Learner[Net]":
         return cls(net, optimiser.init(net))
 
     def descend(
-        self, loss: Callable[[Net], tuple[Array, Any]], optimiser: optax.GradientTransformation
+        self, loss: Callable[..., tuple[Array, Any]], optimiser: Optimiser, *arguments: Any
     ) -> "tuple[Learner[Net], Array, Any]":
-        """One step down `loss`: the new learner, the loss, and whatever else `loss` returned."""
-        (value, extra), gradients = jax.value_and_grad(loss, has_aux=True)(self.net)
+        """One step down `loss(net, *arguments)`: the new learner, and the loss's two results."""
+        (value, extra), gradients = jax.value_and_grad(loss, has_aux=True)(self.net, *arguments)
         changes, optimiser_state = optimiser.update(gradients, self.optimiser_state, self.net)
         return Learner(optax.apply_updates(self.net, changes), optimiser_state), value, extra
+
+
+class PolicyState(NamedTuple):
+    """The state of a method that trains one network."""
+
+    policy: Learner
+
+    @property
+    def actor(self) -> Any:
+        return self.policy.net
 
 
 def rate_schedule(rate: float, schedule: Schedule, steps: float, warmup: int = 0) -> optax.Schedule:
@@ -43,18 +53,28 @@ def rate_schedule(rate: float, schedule: Schedule, steps: float, warmup: int = 0
     return at
 
 
-def adam(rate: float, schedule: Schedule, steps: float) -> optax.GradientTransformation:
+def adam(rate: float, schedule: Schedule, steps: float) -> Optimiser:
     return optax.adam(rate_schedule(rate, schedule, steps))
 
 
-class WithAdam(Trainable):
-    """A method whose networks all share one learning rate."""
+def dual_ascent(
+    log_multiplier: Learner[Array],
+    violation: Array,
+    optimiser: Optimiser,
+    *,
+    in_log: bool = True,
+    limits: tuple[float, float] = (-math.inf, math.inf),
+) -> Learner[Array]:
+    """A Lagrange multiplier grows while its constraint is violated, and shrinks otherwise.
 
-    learning_rate: Positive = 3e-4
-    """Adam's learning rate."""
-    schedule: Schedule = "constant"
-    """The learning rate's course: constant, or cosine to 0."""
+    Papers differ in whether the violation pulls on the multiplier or, `in_log`, on its logarithm.
+    """
+    moved, _, _ = log_multiplier.descend(
+        lambda log: (-(log if in_log else jnp.exp(log)) * violation, None), optimiser
+    )
+    return Learner(moved.net.clip(*limits), moved.optimiser_state)
 
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(self.learning_rate, self.schedule, self.steps)
+
+def polyak(target: Net, trained: Net, rate: float | Array) -> Net:
+    """The target network, moved a share `rate` of the way to the trained one."""
+    return optax.incremental_update(trained, target, rate)

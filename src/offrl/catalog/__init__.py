@@ -8,14 +8,14 @@ from pathlib import Path
 
 from offrl.catalog import builtin, downloads
 from offrl.catalog.cache import cache_folder
-from offrl.code_hash import short_hash
 from offrl.data.dataset import Dataset
 from offrl.data.formats import dqn_replay, minari
 from offrl.data.reading import read_dataset
-from offrl.errors import OffrlError, did_you_mean
-from offrl.files import write_atomically
-from offrl.records import Record
-from offrl.runs import RunFolder
+from offrl.runs.code_hash import short_hash
+from offrl.runs.folder import RunFolder
+from offrl.runs.records import Record
+from offrl.runtime.errors import OffrlError, did_you_mean
+from offrl.runtime.files import write_atomically
 
 MOST_REPLAY_STEPS = 4_000_000
 

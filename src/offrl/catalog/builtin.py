@@ -10,8 +10,8 @@ from offrl.catalog.recipes import RECIPES
 from offrl.collection import recording
 from offrl.collection.players import InformedPlayer
 from offrl.collection.recording import Player, SnapshotPlayer
-from offrl.errors import OffrlError
-from offrl.workers import worker_count
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.workers import worker_count
 
 NAMES = tuple(RECIPES)
 FEWEST_STEPS, MOST_STEPS = 1000, 1_000_000

@@ -7,7 +7,7 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from offrl.files import built_aside
+from offrl.runtime.files import built_aside
 
 
 def cache_folder() -> Path:

@@ -1,24 +1,25 @@
 """Fetching D4RL's and Minari's own datasets."""
 
 import glob
-import http
+import http.client
 import logging
 import os
 import re
 import shutil
-import urllib.request
+from functools import partial
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import h5py
 import huggingface_hub
 
 from offrl.catalog import builtin
 from offrl.catalog.cache import cache_folder, cached
-from offrl.code_hash import short_hash
 from offrl.data.formats import d4rl
-from offrl.errors import OffrlError
-from offrl.files import DiskFullError, needing_room
-from offrl.progress import progress_bar
+from offrl.runs.code_hash import short_hash
+from offrl.runtime.errors import OffrlError, brief, restated
+from offrl.runtime.files import DiskFullError, needing_room
+from offrl.runtime.progress import progress_bar
 
 D4RL_SERVER = "https://rail.eecs.berkeley.edu/datasets/offline_rl"
 D4RL_MIRROR = "imone/D4RL"
@@ -26,6 +27,9 @@ MINARI_OWNER = "farama-minari"
 _MINARI_ID = re.compile(r"[\w-]+(/[\w-]+)+-v\d+", re.ASCII)
 _LEAVES = re.compile(r"\.\.|\\|:")
 """In a remote file's name, what could lead out of the dataset's folder."""
+_FAILURES = OffrlError, OSError, http.client.HTTPException
+# The hub's client raises the errors of an HTTP library that differs between its versions.
+_asking_the_hub = partial(restated, "asking the hub failed", Exception)
 
 
 def _antmaze(maze: str, many_starts: bool, many_goals: bool) -> str:
@@ -76,8 +80,8 @@ def fetch_d4rl(name: str) -> Path:
                     raise OffrlError("it sent something else than HDF5, such as a login page")
             except DiskFullError:
                 raise
-            except Exception as error:  # the hub's client raises its HTTP library's own errors
-                reasons.append(f"{source}: {_brief(error)}")
+            except _FAILURES as error:
+                reasons.append(f"{source}: {brief(error)}")
             else:
                 arrived.rename(target)
                 return shutil.rmtree(parts)
@@ -96,7 +100,8 @@ def fetch_minari(name: str) -> Path:
         logger.info("Downloading %s to %s", name, path)
         parts = _parts_folder(path)
         try:
-            listed = huggingface_hub.list_repo_files(repository, repo_type="dataset")
+            with _asking_the_hub():
+                listed = huggingface_hub.list_repo_files(repository, repo_type="dataset")
             files = [x for x in listed if x.startswith(f"{inner}/data/") and not _LEAVES.search(x)]
             if len(files) < 2:  # its metadata, and its steps
                 raise OffrlError(f"it has no whole {inner}; check the id at minari.farama.org")
@@ -104,10 +109,10 @@ def fetch_minari(name: str) -> Path:
                 _from_hub(repository, file, parts / file.removeprefix(f"{inner}/"))
         except DiskFullError:
             raise
-        except Exception as error:  # the hub's client raises its HTTP library's own errors
+        except _FAILURES as error:
             place = f"{inner}/data from huggingface.co/datasets/{repository} as {path / 'data'}"
             similar = re.sub(r"-v\d+$", "", inner).replace("/", "-")
-            raise _unavailable(name, [f"{repository}: {_brief(error)}"], place, similar) from error
+            raise _unavailable(name, [f"{repository}: {brief(error)}"], place, similar) from error
         parts.rename(target)
 
     return theirs if theirs.exists() and not path.exists() else cached(path, make)
@@ -122,27 +127,30 @@ def _from_hub(repository: str, file: str, target: Path) -> Path:
     """The hub's own client starts an interrupted file from nothing, so it only finds the file."""
     if target.exists():
         return target
-    url = huggingface_hub.hf_hub_url(repository, file, repo_type="dataset")
-    return _download(url, target, huggingface_hub.get_hf_file_metadata(url).etag)
+    with _asking_the_hub():
+        url = huggingface_hub.hf_hub_url(repository, file, repo_type="dataset")
+        version = huggingface_hub.get_hf_file_metadata(url).etag
+    return _download(url, target, version)
 
 
 def _download(url: str, target: Path, version: str | None = None) -> Path:
     """Carries on from the bytes that have arrived, if the remote file is still the same."""
-    with urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=30) as head:
+    with (
+        restated("a bad address or reply", ValueError),
+        urlopen(Request(url, method="HEAD"), timeout=30) as head,
+    ):
         size = int(head.headers.get("Content-Length", 0))
         version = version or head.headers.get("ETag") or head.headers.get("Last-Modified")
-    partial = target.with_name(f"{target.name}.{short_hash((version, size))}.part")
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    for outdated in set(target.parent.glob(f"{glob.escape(target.name)}.*.part")) - {partial}:
+    part = target.with_name(f"{target.name}.{short_hash((version, size))}.part")
+    part.parent.mkdir(parents=True, exist_ok=True)
+    for outdated in set(target.parent.glob(f"{glob.escape(target.name)}.*.part")) - {part}:
         outdated.unlink()
-    done = partial.stat().st_size if partial.exists() and version else 0
-    rest = urllib.request.Request(
-        url, headers={"Range": f"bytes={done}-"} if 0 < done < size else {}
-    )
+    done = part.stat().st_size if part.exists() and version else 0
+    rest = Request(url, headers={"Range": f"bytes={done}-"} if 0 < done < size else {})
     with (
-        urllib.request.urlopen(rest, timeout=30) as response,
+        urlopen(rest, timeout=30) as response,
         needing_room(target),
-        partial.open("ab" if response.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file,
+        part.open("ab" if response.status == http.HTTPStatus.PARTIAL_CONTENT else "wb") as file,
         progress_bar(url.rpartition("/")[2], size, shown=size > 2**20) as advance,
     ):
         while block := response.read1(2**20):
@@ -152,11 +160,7 @@ def _download(url: str, target: Path, version: str | None = None) -> Path:
             raise OffrlError(
                 f"it broke off after {file.tell():,} of {size:,} bytes, which are kept"
             )
-    return partial.replace(target)
-
-
-def _brief(error: Exception) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
+    return part.replace(target)
 
 
 def _unavailable(name: str, reasons: list[str], place: str, similar: str) -> OffrlError:

@@ -8,8 +8,8 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from offrl.devices import keeping_compiled, mend_compiled_on_warning
-from offrl.errors import OffrlError, printable
+from offrl.runtime.devices import keeping_compiled, mend_compiled_on_warning
+from offrl.runtime.errors import OffrlError, printable
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
 Values = Annotated[list[str] | None, Parameter(consume_multiple=True)]
@@ -47,7 +47,7 @@ def as_pairs(settings: list[str]) -> dict[str, str]:
 
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        from offrl.progress import console
+        from offrl.runtime.progress import console
 
         is_warning = record.levelno >= logging.WARNING
         text = printable(record.getMessage())

@@ -5,7 +5,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from offrl.cli.app import References, Settings, Values, app, as_pairs, as_rows
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 
 @app.command(sort_key=0)
@@ -117,9 +117,9 @@ def train(
     tensorboard
         Also write the metrics for TensorBoard.
     """
-    from offrl import experiment
     from offrl.cli.printing import print_run
-    from offrl.runs import RunFolder
+    from offrl.experiments import run as experiment
+    from offrl.runs.folder import RunFolder
 
     experiment.train(
         algorithm,
@@ -162,7 +162,7 @@ def evaluate(
     episodes
         How many episodes to run.
     target_return
-        What a sequence policy aims for; by default the best in its data.
+        What a sequence policy aims for; by default a high return in its data.
     video
         Film the first episode to this .mp4 or .gif file.
     seed
@@ -174,7 +174,7 @@ def evaluate(
     """
     from offrl.cli.printing import print_evaluation, print_json
     from offrl.evaluation import rollout
-    from offrl.policy import load_policy
+    from offrl.policy.trained import load_policy
 
     with redirect_stdout(sys.stderr):  # some environments print
         outcome = rollout.evaluate(
@@ -295,9 +295,9 @@ def finetune(
     settings
         key=value, for any of the fine-tuning settings in `offrl list`.
     """
-    from offrl import finetuning
     from offrl.cli.printing import print_finetuning
-    from offrl.runs import RunFolder
+    from offrl.experiments import finetuning
+    from offrl.runs.folder import RunFolder
 
     chosen = as_pairs(settings or [])
     finetuning.finetune(run, out, env=env, data=data, steps=steps, seed=seed, settings=chosen)
@@ -321,7 +321,7 @@ def analyze(
     episodes
         Episodes for each zeroed input, and from the data.
     """
-    from offrl.analysis import page
+    from offrl.evaluation.analysis import page
 
     print(page.analyze(run, env, data=data, episodes=episodes))
 
@@ -366,10 +366,10 @@ def match(
     from offrl.catalog import data_of_run
     from offrl.cli.printing import print_json, print_match
     from offrl.evaluation import matching
-    from offrl.files import require_replaceable, write_page
     from offrl.pages import PAGE_MARK, histograms, render
-    from offrl.policy import load_policy
-    from offrl.runs import RunFolder
+    from offrl.policy.trained import load_policy
+    from offrl.runs.folder import RunFolder
+    from offrl.runtime.files import require_replaceable, write_page
 
     folder = RunFolder(run.expanduser())
     policy = load_policy(folder.finished_policy())

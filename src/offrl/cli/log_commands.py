@@ -99,8 +99,8 @@ def estimate(run: Path, data: str, /, *, json: bool = False) -> None:
     """
     from offrl.catalog import load_dataset
     from offrl.cli.printing import print_estimate, print_json
-    from offrl.estimation import estimating
-    from offrl.policy import load_policy
+    from offrl.evaluation.estimation import estimating
+    from offrl.policy.trained import load_policy
 
     found = estimating.estimate(load_policy(run), load_dataset(data))
     (print_json if json else print_estimate)(found.to_dict())
@@ -127,15 +127,15 @@ def export(
     data
         The run's data, if it has moved.
     target_return
-        What a sequence policy aims for; by default the best in its data.
+        What a sequence policy aims for; by default a high return in its data.
     values
         For cdt, the values of its feature to hold in turn.
     """
     from offrl.catalog import data_of_run
     from offrl.cli.printing import print_export
-    from offrl.deployment import exporting
-    from offrl.policy import load_policy
-    from offrl.runs import RunFolder
+    from offrl.policy import exporting
+    from offrl.policy.trained import load_policy
+    from offrl.runs.folder import RunFolder
 
     folder = RunFolder(run.expanduser())
     policy = load_policy(folder.finished_policy())

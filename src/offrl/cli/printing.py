@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from offrl.errors import printable
-from offrl.records import Record
-from offrl.runs import RunFolder
+from offrl.runs.folder import RunFolder
+from offrl.runs.records import Record
+from offrl.runtime.errors import printable
 
 if TYPE_CHECKING:
     from offrl.study.results import Comparison
@@ -79,6 +79,9 @@ def print_evaluation(result: Record) -> None:
         else f"{score:.1f} (references: {result['reference_source']})",
         "success rate": None if success is None else f"{success:.0%}",
         "mean return": f"{result['return_mean']:.6g}",
+        "unfamiliar steps": f"{result['unfamiliar_share']:.0%}"
+        if "unfamiliar_share" in result
+        else None,
         "best return": f"{result['return_max']:.6g}",
         "target return": None if target is None else f"{target:.6g}",
     }
@@ -186,6 +189,14 @@ def print_method(name: str) -> None:
     _print_settings(f"{name}: {algorithm_type(name).__doc__}", algorithm_type(name))
 
 
+TRAITS = {
+    "discrete": "with discrete actions",
+    "frames": "with frames",
+    "maze": "in a maze",
+    "logs": "on logs that name no environment",
+}
+
+
 def _print_settings(title: str, settings: Any) -> None:
     from offrl.algorithms import NEEDS
 
@@ -195,20 +206,24 @@ def _print_settings(title: str, settings: Any) -> None:
     for key, field in settings.model_fields.items():
         table.add_row(key, *(_setting(getattr(x, key)) for x in (fast, paper)), field.description)
     refused = NEEDS.keys() - getattr(settings, "takes", ())
+    cases: dict[str, str] = {}
+    for key, values in settings.cases().items():
+        for case in values.keys() - {"", "fast", "paper"}:
+            cases[case] = f"{cases.get(case, '')} {key}={_setting(values[case])}"
     changes = (
-        f"  {case}: " + " ".join(f"{key}={_setting(value)}" for key, value in values.items())
-        for case, values in settings.tailoring()
-        if refused.isdisjoint(case.split())
+        f"  {' '.join(TRAITS.get(word, word) for word in case.split('_'))}:{text}"
+        for case, text in sorted(cases.items(), key=lambda item: (item[0].count("_"), item[0]))
+        if refused.isdisjoint(case.split("_"))
     )
     _show(title, table, *changes, "")
 
 
 def print_catalogue() -> None:
     from offrl.algorithms import algorithm_names
-    from offrl.algorithms.sac import SAC
+    from offrl.algorithms.value.sac import SAC
     from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
-    from offrl.finetuning import Finetuning
+    from offrl.experiments.finetuning import Finetuning
     from offrl.study.grid import builtin_studies
 
     for name in algorithm_names():
@@ -234,5 +249,5 @@ def print_catalogue() -> None:
 def _setting(value: Any) -> str:
     """As `--set` takes it."""
     if isinstance(value, float):
-        return f"{value:g}"
+        return f"{value:g}" if float(f"{value:g}") == value else repr(value)
     return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()

@@ -13,12 +13,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offrl.algorithms.sac import SAC
+from offrl.algorithms.value.sac import SAC
 from offrl.collection import recording, selection
 from offrl.collection.online import AgentFolder, train_agent
 from offrl.collection.recording import DEFAULT_STEPS, MOST_STEPS, QUALITIES, Controller
 from offrl.data.formats.minari_writing import Recording, describe_space
-from offrl.envs.making import checked, make_env
+from offrl.envs.making import as_taken, checked, first_observation, make_env, next_observation
 from offrl.envs.task import (
     Task,
     import_named_module,
@@ -26,11 +26,18 @@ from offrl.envs.task import (
     registered_spec,
     standard_task,
 )
-from offrl.errors import OffrlError, require_count
-from offrl.files import built_aside, exclusive, read_json, stamped, write_json
-from offrl.policy import Policy, load_policy
-from offrl.progress import progress_bar
-from offrl.workers import worker_count
+from offrl.policy.trained import Policy, load_policy
+from offrl.runtime.errors import OffrlError, require_count
+from offrl.runtime.files import (
+    built_aside,
+    exclusive,
+    read_json,
+    require_known_format,
+    stamped,
+    write_json,
+)
+from offrl.runtime.progress import progress_bar
+from offrl.runtime.workers import worker_count
 
 DEFAULT_TIME_LIMIT = 1000
 
@@ -68,7 +75,7 @@ def collect(
         identity = {"env": task.env, "seed": seed, **agent.model_dump(mode="json")}
         recipe = identity | {"size": size, "medium_return": medium_return}
         del identity["steps"]
-        _claim(folder / "agent", stamped(identity))
+        _claim(folder / "agent", identity)
         with progress_bar(f"training an agent for {task.env}", agent.steps) as advance:
             snapshots = train_agent(agent, task, seed, AgentFolder(folder / "agent"), advance)
 
@@ -129,6 +136,9 @@ def _task(env: str, size: int, seed: int) -> Task:
         describe_space(example.observation_space)
         if not isinstance(example.action_space, gym.spaces.Box | gym.spaces.Discrete):
             raise OffrlError(f"Cannot record {example.action_space}: only Box or Discrete actions.")
+        first_observation(example, task.env)
+        example.action_space.seed(0)
+        next_observation(example, task.env, example.action_space.sample())
     return task
 
 
@@ -136,8 +146,8 @@ def _claim(folder: Path, identity: dict[str, Any]) -> None:
     path = folder / "agent.json"
     folder.mkdir(exist_ok=True)
     if not path.exists():
-        write_json(path, identity)
-    stored = read_json(path)
+        write_json(path, stamped(identity))
+    require_known_format(stored := read_json(path), path)
     if changes := [f"{k} is {stored.get(k)!r}" for k, v in identity.items() if stored.get(k) != v]:
         raise OffrlError(
             f"{folder} holds another agent, whose {' and '.join(changes)}. Nothing was changed. "
@@ -192,7 +202,7 @@ def _controller(policy: Policy | Callable[[Any], Any], space: gym.Space, seed: i
         if action.dtype.kind in "biuf" and action.size == np.prod(shape):
             action = action.reshape(shape)
             if isinstance(space, gym.spaces.Box) and np.isfinite(action).all():
-                return action.clip(space.low, space.high)
+                return as_taken(action, space)
             if action in space:
                 return action
         raise OffrlError(f"The policy answered {given!r}, which is not an action in {space}.")

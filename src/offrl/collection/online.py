@@ -12,18 +12,19 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from offrl.algorithms.base import Spec
-from offrl.algorithms.sac import SAC, State
+from offrl.algorithms.value.sac import SAC, State
 from offrl.collection.snapshot import Snapshot, as_vector, in_limits
 from offrl.data.replay import Experience, Replay
-from offrl.envs.making import make_env
+from offrl.envs.making import as_reward, make_env
 from offrl.envs.task import Task
 from offrl.nets.layers import MLP
-from offrl.storage import Arrays, named_arrays, read_arrays, restore, write_arrays
-from offrl.training.loop import LONGEST_SCAN, checked_means, initial_state, scan_updates
+from offrl.runtime.storage import Arrays, named_arrays, read_arrays, restore, write_arrays
+from offrl.training.loop import LONGEST_CALL, checked_means, initial_state, run_updates
 
 ENVIRONMENTS = 8
 """Stepped together, with one update per joint step."""
@@ -52,7 +53,7 @@ def train_agent(
     """Train for at least `agent.steps` environment steps; return the snapshots, oldest first."""
     assert task.max_episode_steps is not None
     # Every environment's first episode fits in a round, which makes their mean return unbiased.
-    length = LONGEST_SCAN * math.ceil(max(SHORTEST_ROUND, task.max_episode_steps) / LONGEST_SCAN)
+    length = LONGEST_CALL * math.ceil(max(SHORTEST_ROUND, task.max_episode_steps) / LONGEST_CALL)
     rounds = max(2, math.ceil(agent.steps / (length * ENVIRONMENTS)))  # the first does not train
     kept = max(2, REPLAY_STEPS // (length * ENVIRONMENTS))
     folder.path.mkdir(parents=True, exist_ok=True)
@@ -70,19 +71,18 @@ def train_agent(
 
         for number in range(done, rounds):
             current, played = _Round(envs, seed, number), []
-            for start in range(number * length, (number + 1) * length, LONGEST_SCAN):
+            for start in range(number * length, (number + 1) * length, LONGEST_CALL):
                 # The first round acts at random, to measure the scales and fill the replay.
                 played.append(
-                    current.play(_snapshot(state, replay) if number else None, LONGEST_SCAN)
+                    current.play(_snapshot(state, replay) if number else None, LONGEST_CALL)
                 )
-                played[-1].ends[-1] |= (start + LONGEST_SCAN) % length == 0
+                played[-1].ends[-1] |= (start + LONGEST_CALL) % length == 0
                 replay = replay.add(played[-1])
                 if number:
-                    state, metrics = scan_updates(
-                        agent, LONGEST_SCAN, {}, state, replay, seed, start
-                    )
-                    checked_means({k: np.asarray(v) for k, v in metrics.items()}, start)
-                on_step((start + LONGEST_SCAN) * ENVIRONMENTS)
+                    call = start, LONGEST_CALL
+                    state, series = run_updates(agent, 0, {}, state, replay, seed, *call)
+                    checked_means(jax.device_get(series), *call)
+                on_step((start + LONGEST_CALL) * ENVIRONMENTS)
 
             experience = Experience(*map(np.concatenate, zip(*played, strict=True)))
             about = {
@@ -119,7 +119,8 @@ class _Round:
             for index, (env, action) in enumerate(zip(self.envs, actions, strict=True)):
                 reached, reward, terminated, truncated, _ = env.step(in_limits(action, space))
                 reached, ended = as_vector(env, reached), terminated or truncated
-                rows.append((self.observations[index], action, reward, reached, terminated, ended))
+                outcome = as_reward(reward), reached, terminated, ended
+                rows.append((self.observations[index], action, *outcome))
                 self.observations[index] = self._reset(env) if ended else reached
         types = (np.float32,) * 4 + (bool,) * 2
         columns = (
@@ -130,7 +131,7 @@ class _Round:
 
 
 def _snapshot(state: State, replay: Replay) -> Snapshot:
-    arrays = {"mean": replay.mean, "deviation": replay.deviation}
+    arrays = {"mean": replay.mean, "deviation": replay.std}
     assert isinstance(state.actor.net, MLP)
     for number, layer in enumerate(state.actor.net.layers):
         arrays |= {f"weight.{number}": layer.weight, f"bias.{number}": layer.bias}
@@ -158,7 +159,7 @@ def _rescaled(replay: Replay, moments: Arrays) -> Replay:
     deviation = np.where(deviation > 1e-4 * np.median(deviation), deviation, 1.0)
     return replay._replace(
         mean=jnp.asarray(mean, jnp.float32),
-        deviation=jnp.asarray(deviation, jnp.float32),
+        std=jnp.asarray(deviation, jnp.float32),
         reward_unit=jnp.float32(moments["reward_unit"][0]),
     )
 

@@ -18,11 +18,11 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from offrl.collection.snapshot import Snapshot, as_vector, in_limits
 from offrl.data.formats import minari_writing
 from offrl.data.formats.minari_writing import Recording
-from offrl.envs.making import make_env
+from offrl.envs.making import as_reward, make_env
 from offrl.envs.task import Task, register_in_worker, registered_spec
-from offrl.errors import OffrlError
-from offrl.progress import progress_bar
-from offrl.workers import run_jobs
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.progress import progress_bar
+from offrl.runtime.workers import run_jobs
 
 REPLAY_SNAPSHOTS = 4
 """How many snapshots from before `medium` join it in medium-replay."""
@@ -75,7 +75,7 @@ def play(env: gym.Env, control: Controller, seed: int) -> Recording:
         actions.append(np.array(control(observation, rewards[-1]), env.action_space.dtype))
         observation, reward, terminated, truncated, _ = env.step(actions[-1].copy()[()])
         observations.append(deepcopy(observation))
-        rewards.append(float(reward))
+        rewards.append(as_reward(reward))
     space = env.observation_space
     empty: Any = create_empty_array(space, len(observations))
     stacked = concatenate(space, observations, empty)

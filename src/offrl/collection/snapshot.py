@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offrl.storage import Arrays, read_arrays, write_arrays
+from offrl.runtime.storage import Arrays, read_arrays, write_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,8 +32,8 @@ class Snapshot:
             x = np.maximum(x, 0) if layer else x
             x = x @ arrays[f"weight.{layer}"] + arrays[f"bias.{layer}"]
         size = x.shape[-1] // 2
-        mean, log_deviation = x[..., :size], x[..., size:].clip(-20, 2)
-        return np.tanh(mean + np.exp(log_deviation) * random.standard_normal(mean.shape, "f"))
+        mean, log_std = x[..., :size], x[..., size:].clip(-20, 2)
+        return np.tanh(mean + np.exp(log_std) * random.standard_normal(mean.shape, "f"))
 
 
 def as_vector(env: gym.Env, observation: Any) -> np.ndarray:

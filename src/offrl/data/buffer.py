@@ -1,7 +1,7 @@
 """The data on the device, and the batches gathered from it inside the compiled step."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,37 +11,10 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
+from offrl.data.segments import Batch, masked, segments
 from offrl.data.steps import Rescaling, Steps, padded
 
-
-class Transitions(NamedTuple):
-    observations: Float[Array, "batch observation"]
-    actions: Float[Array, "batch action"]
-    rewards: Float[Array, " batch"]
-    terminals: Float[Array, " batch"]
-    next_observations: Float[Array, "batch observation"]
-    next_actions: Float[Array, "batch action"]
-    continues: Float[Array, " batch"]
-    """1 where the episode has another step, and so `next_actions` means something."""
-
-
-class Stretches(NamedTuple):
-    """Consecutive transitions, with the step as the first axis."""
-
-    steps: Transitions
-    real: Bool[Array, "step batch"]
-
-
-class Windows(NamedTuple):
-    """Consecutive steps of one episode, padded on the left with zeros."""
-
-    observations: Float[Array, "batch context observation"]
-    actions: Float[Array, "batch context action"]
-    returns_to_go: Float[Array, "batch context"]
-    timesteps: Int[Array, "batch context"]
-    real: Bool[Array, "batch context"]
-    conditions: Float[Array, "batch step condition"] | None = None
-    """What each step is told in place of a return: a goal, or a statistic of its future."""
+WEIGHT_LEVELS = 2**31 - 1
 
 
 class Buffer(eqx.Module):
@@ -63,6 +36,10 @@ class Buffer(eqx.Module):
     frame_moments: tuple[Array, Array] | None = None
     stack: int = eqx.field(static=True, default=1)
     conditions: Float[Array, "step condition"] | None = None
+    held_out: Bool[Array, " step"] | None = None
+    """Only where single steps are held out. No segment reaches another episode anyway."""
+    cumulative_weights: Int[Array, " row"] | None = None
+    """Along `eligible`, unless its rows are drawn uniformly."""
     state_scaling: Rescaling | None = None
     action_scaling: Rescaling | None = None
 
@@ -72,14 +49,22 @@ class Buffer(eqx.Module):
         data: Dataset,
         scaling: Scaling,
         rewards: np.ndarray,
-        eligible: np.ndarray,
+        weights: np.ndarray,
         stack: int = 1,
         conditions: np.ndarray | None = None,
         steps: Steps | None = None,
+        held_out: np.ndarray | None = None,
     ) -> "Buffer":
-        """`steps` are already on the device, where several buffers share them."""
+        """`weights` say how often each row is drawn, and are Boolean for uniform draws.
+
+        `steps` are already on the device, where several buffers share them.
+        """
         shared: Any = steps or on_device(Steps.scaled(data, scaling))
-        moments = jnp.asarray(scaling.mean), jnp.asarray(scaling.deviation[:1])
+        eligible, cumulative = weights > 0, None
+        if weights.dtype != bool:
+            shares = np.pad(weights[eligible], (0, len(shared.actions) - eligible.sum())).cumsum()
+            cumulative = on_device((shares / shares[-1] * WEIGHT_LEVELS).astype(np.int32))
+        moments = jnp.asarray(scaling.mean), jnp.asarray(scaling.std[:1])
 
         def column(values: np.ndarray, kind: type) -> Any:
             return on_device(padded(values.astype(kind), len(shared.actions)))
@@ -95,6 +80,8 @@ class Buffer(eqx.Module):
             frame_moments=moments if data.has_frames else None,
             stack=stack,
             conditions=on_device(conditions),
+            held_out=None if held_out is None else column(held_out, bool),
+            cumulative_weights=cumulative,
         )
 
     def padded(self, rows: int, horizon: int) -> "Buffer":
@@ -105,104 +92,65 @@ class Buffer(eqx.Module):
 
         return replace(jax.tree.map(pad, self), horizon=horizon)
 
-    def observations(self, rows: Array) -> Array:
+    def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+        """Eligible rows, uniformly or by weight."""
+        if self.cumulative_weights is None:
+            return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
+        levels = jax.random.randint(key, (size,), 0, WEIGHT_LEVELS)
+        return self.eligible[jnp.searchsorted(self.cumulative_weights, levels, "right")]
+
+    def transitions(self, size: int, *, key: PRNGKeyArray) -> Batch:
+        return self.at(self.draw(size, key))
+
+    def windows(self, size: int, context: int, *, key: PRNGKeyArray) -> Batch:
+        return self.windows_at(self.draw(size, key), context)
+
+    def windows_at(self, starts: Array, context: int) -> Batch:
+        """Each ends on a step, so one that meets its episode's end is padded on the left."""
+        spare = jnp.maximum(starts + context - 1 - self.last_rows[starts], 0)
+        return segments(self, starts, jnp.arange(context)[None] - spare[:, None], forward=True)
+
+    def bounds(self, rows: Array) -> tuple[Array, Array]:
+        return rows - self.timesteps[rows], self.last_rows[rows]
+
+    def at(self, rows: Array) -> Batch:
+        continues = rows < self.last_rows[rows]
+        if self.held_out is not None:
+            continues &= ~self.held_out[rows + continues]
+        observations = self._observations(rows)
+        if self.frame_moments is None:
+            reached = self._observations(self.next_rows[rows])
+        else:
+            kept = jax.lax.slice_in_dim(observations, 1, None, axis=rows.ndim)
+            reached = jnp.concatenate(
+                [kept, self._frames(self.next_rows[rows][..., None])], rows.ndim
+            )
+        return Batch(
+            observations=observations,
+            actions=_scaled(self.actions[rows], self.action_scaling),
+            returns_to_go=self.returns_to_go[rows],
+            timesteps=self.timesteps[rows],
+            conditions=jax.tree.map(lambda conditions: conditions[rows], self.conditions),
+            rewards=self.rewards[rows],
+            terminals=self.terminals[rows].astype(jnp.float32),
+            next_observations=reached,
+            next_actions=_scaled(self.actions[rows + continues], self.action_scaling),
+            continues=continues.astype(jnp.float32),
+            rows=rows,
+        )
+
+    def _observations(self, rows: Array) -> Array:
         """Frames come as stacks, oldest first, with zeros for those before the episode."""
         if self.frame_moments is None:
             return _scaled(self.states[rows], self.state_scaling)
         lags = jnp.broadcast_to(jnp.arange(self.stack)[::-1], (*rows.shape, self.stack))
-        frames = self._standard_frames(jnp.maximum(rows[..., None] - lags, 0))
-        return _masked(lags <= self.timesteps[rows][..., None], frames)
+        frames = self._frames(jnp.maximum(rows[..., None] - lags, 0))
+        return masked(lags <= self.timesteps[rows][..., None], frames)
 
-    def next_observations(self, rows: Array) -> Array:
-        if self.frame_moments is None:
-            return self.observations(self.next_rows[rows])
-        reached = self._standard_frames(self.next_rows[rows][..., None])
-        kept = jax.lax.slice_in_dim(self.observations(rows), 1, None, axis=rows.ndim)
-        return jnp.concatenate([kept, reached], axis=rows.ndim)
-
-    def actions_at(self, rows: Array) -> Array:
-        return _scaled(self.actions[rows], self.action_scaling)
-
-    def transitions(self, size: int, *, key: PRNGKeyArray) -> Transitions:
-        return self.transitions_at(self.draw(size, key))
-
-    def transitions_at(self, rows: Array) -> Transitions:
-        continues = rows < self.last_rows[rows]
-        return Transitions(
-            observations=self.observations(rows),
-            actions=self.actions_at(rows),
-            rewards=self.rewards[rows],
-            terminals=self.terminals[rows].astype(jnp.float32),
-            next_observations=self.next_observations(rows),
-            next_actions=self.actions_at(rows + continues),
-            continues=continues.astype(jnp.float32),
-        )
-
-    def stretches(self, size: int, length: int, *, key: PRNGKeyArray) -> Stretches:
-        """Each lies anywhere around a drawn row, so that first steps are not seen less.
-
-        Rows that are held out, or lead nowhere, are not real, and no return runs into them.
-        """
-        anchors = self.draw(size, key)
-        before = jax.random.randint(jax.random.fold_in(key, 1), (size,), 0, length)
-        rows = (anchors - before)[None] + jnp.arange(length)[:, None]
-        inside = rows.clip(self.first_rows(anchors)[None], self.last_rows[anchors][None])
-        steps = self.transitions_at(inside)
-        goes_on = steps.continues * self.is_eligible[inside + steps.continues.astype(jnp.int32)]
-        return Stretches(
-            steps._replace(continues=goes_on), (inside == rows) & self.is_eligible[inside]
-        )
-
-    def windows(
-        self, size: int, context: int, *, key: PRNGKeyArray, with_goals: bool = False
-    ) -> Windows:
-        starts = self.draw(size, key)
-        windows = self.windows_at(starts, context)
-        if not with_goals:
-            return windows
-        ends = self.window_ends(starts, context)[:, None]
-        return windows._replace(conditions=self._later_states(ends, jax.random.fold_in(key, 1)))
-
-    def window_ends(self, starts: Array, context: int) -> Array:
-        """A window that meets its episode's end is shorter."""
-        return jnp.minimum(starts + context - 1, self.last_rows[starts])
-
-    def windows_at(self, starts: Array, context: int) -> Windows:
-        ends = self.window_ends(starts, context)
-        rows = ends[:, None] + jnp.arange(1 - context, 1)[None, :]
-        real = rows >= starts[:, None]
-        rows = jnp.maximum(rows, starts[:, None])
-        return Windows(
-            observations=_masked(real, self.observations(rows)),
-            actions=jnp.where(real[..., None], self.actions_at(rows), 0),
-            returns_to_go=jnp.where(real, self.returns_to_go[rows], 0),
-            timesteps=jnp.where(real, self.timesteps[rows], 0),
-            real=real,
-            conditions=None if self.conditions is None else _masked(real, self.conditions[rows]),
-        )
-
-    def conditions_around(self, ends: Array, context: int, ahead: int) -> Array:
-        """Of windows and some steps beyond them, with zeros outside the episode."""
-        assert self.conditions is not None
-        rows = ends[:, None] + jnp.arange(1 - context, ahead + 1)[None]
-        inside = rows.clip(self.first_rows(ends)[:, None], self.last_rows[ends][:, None])
-        return _masked(inside == rows, self.conditions[inside])
-
-    def first_rows(self, rows: Array) -> Array:
-        return rows - self.timesteps[rows]
-
-    def _later_states(self, rows: Array, key: PRNGKeyArray) -> Array:
-        """For each row, the state that it or a later step of its episode reached."""
-        later = jax.random.randint(key, rows.shape, rows, self.last_rows[rows] + 1)
-        return self.next_observations(later)
-
-    def _standard_frames(self, rows: Array) -> Array:
+    def _frames(self, rows: Array) -> Array:
         assert self.frame_moments is not None
-        (mean, deviation), frames = self.frame_moments, self.states[rows].astype(jnp.float32)
-        return (frames - jnp.broadcast_to(mean, frames.shape)) / deviation[0]
-
-    def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
-        return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
+        (mean, std), frames = self.frame_moments, self.states[rows].astype(jnp.float32)
+        return (frames - jnp.broadcast_to(mean, frames.shape)) / std[0]
 
 
 def spread_rows(first: Array, last: Array, count: int, key: PRNGKeyArray | None) -> Array:
@@ -219,10 +167,6 @@ def on_device(arrays: Any) -> Any:
 
 def _scaled(values: Array, scaling: Rescaling | None) -> Array:
     return values if scaling is None else scaling(values)
-
-
-def _masked(kept: Array, values: Array) -> Array:
-    return jnp.where(jnp.expand_dims(kept, range(kept.ndim, values.ndim)), values, 0)
 
 
 def returns_to_go(data: Dataset, rewards: np.ndarray) -> np.ndarray:

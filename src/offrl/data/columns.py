@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from offrl.data.blocks import aligned_empty
 from offrl.data.frames import is_frame
-from offrl.errors import OffrlError, did_you_mean
-from offrl.memory import require_memory
+from offrl.runtime.errors import OffrlError, did_you_mean, restated
+from offrl.runtime.memory import require_memory
 
 LARGEST_ARRAY_BYTES = 32 * 2**30
 
@@ -19,18 +19,18 @@ def as_numbers(name: str, values: ArrayLike, *, copy: bool = True) -> np.ndarray
 
     Frames stay as they are.
     """
-    try:
+    problem = f"{name!r} must be numbers in rows of equal length"
+    with restated(problem, TypeError, ValueError):
         array = np.asarray(values)
-        if is_frame(array.shape[1:], array.dtype):
-            return array
-        if array.dtype.kind not in "biufO":
-            raise TypeError(f"its values are of type {array.dtype}")
-        precision = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
-        if copy or array.dtype != precision or not array.flags.c_contiguous:
-            given, array = array, aligned_empty(array.shape, precision)
+    if is_frame(array.shape[1:], array.dtype):
+        return array
+    if array.dtype.kind not in "biufO":
+        raise OffrlError(f"{problem}: its values are of type {array.dtype}.")
+    precision = np.float32 if np.can_cast(array.dtype, np.float32) else np.float64
+    if copy or array.dtype != precision or not array.flags.c_contiguous:
+        given, array = array, aligned_empty(array.shape, precision)
+        with restated(problem, TypeError, ValueError):
             array[...] = given
-    except (TypeError, ValueError) as error:
-        raise OffrlError(f"{name!r} must be numbers in rows of equal length: {error}") from error
     if array.ndim == 0 or 0 in array.shape[1:]:
         raise OffrlError(f"{name!r} must have values for each step, not shape {array.shape}.")
     if array.ndim == 1:

@@ -13,7 +13,7 @@ from offrl.data.blocks import joined, rows_differ
 from offrl.data.columns import as_flags, as_numbers, as_scalars, flatten, list_rows, require_rows
 from offrl.data.frames import is_frame
 from offrl.data.hindsight import Example
-from offrl.errors import OffrlError, require_count
+from offrl.runtime.errors import OffrlError, require_count
 
 UNKNOWN = -1
 """In `Dataset.next_rows`: the log does not say where this step led."""

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from PIL import Image
 
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 SMALLEST_SIDE = 36
 """What the encoder's three convolutions need. Smaller grids count as vectors."""

@@ -16,7 +16,7 @@ from scipy.special import ndtri
 
 from offrl.data.columns import as_numbers, flatten
 from offrl.data.frames import is_frame
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 BINS = 30
 AGGREGATORS = ("sum", "histogram", "last")

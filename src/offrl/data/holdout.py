@@ -6,7 +6,7 @@ from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 FEWEST_EPISODES = 15
 """With fewer, none can be spared."""
@@ -74,7 +74,7 @@ def fingerprints(data: Dataset, scaling: Scaling) -> np.ndarray:
             columns += [seen.sum(axis=1, dtype=np.uint32)]
         else:
             first = scaling.columns[:FINGERPRINTED_COLUMNS]
-            varying = zip(first, scaling.mean, scaling.deviation, strict=False)
+            varying = zip(first, scaling.mean, scaling.std, strict=False)
             columns += [((seen[:, n] - mean) / unit).clip(-1e9, 1e9) for n, mean, unit in varying]
         for column in columns:
             # The offset keeps round values away from the edge of a level.

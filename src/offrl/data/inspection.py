@@ -10,7 +10,7 @@ from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten, list_rows, thinned
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import EXTREME, plausible_range, range_without_glitches
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 ABSURD = 1e6
 """As `EXTREME`, for values too far out to be measurements at all."""

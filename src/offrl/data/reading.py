@@ -8,7 +8,7 @@ import h5py
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d3rlpy, d4rl, dqn_replay, minari, npz, trajectories
 from offrl.data.formats.hdf5 import open_hdf5
-from offrl.errors import OffrlError, prefixed, printable
+from offrl.runtime.errors import OffrlError, prefixed, printable
 
 
 def read_dataset(path: Path, replay_steps: int = dqn_replay.DEFAULT_STEPS) -> Dataset:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from offrl.data.segments import Batch
+
 
 class Experience(NamedTuple):
     """Arrays of shape (time, environment, ...). `ends` marks every kind of episode end."""
@@ -19,24 +21,12 @@ class Experience(NamedTuple):
     ends: Any
 
 
-class Leaps(NamedTuple):
-    """Transitions over several steps of one episode."""
-
-    observations: Float[Array, "batch observation"]
-    actions: Float[Array, "batch action"]
-    rewards: Float[Array, " batch"]
-    """The discounted sum along the way."""
-    discounts: Float[Array, " batch"]
-    """What the value of `next_observations` counts for; 0 after a true ending."""
-    next_observations: Float[Array, "batch observation"]
-
-
 class Replay(NamedTuple):
     ring: Experience
     written: Int[Array, ""]
     """Time steps added so far."""
     mean: Float[Array, " observation"]
-    deviation: Float[Array, " observation"]
+    std: Float[Array, " observation"]
     reward_unit: Float[Array, ""]
 
     @classmethod
@@ -51,27 +41,33 @@ class Replay(NamedTuple):
         ring = Experience(*(old.at[times].set(x) for old, x in zip(self.ring, new, strict=True)))
         return self._replace(ring=ring, written=self.written + len(new.rewards))
 
-    def leaps(self, size: int, length: int, discount: float, *, key: PRNGKeyArray) -> Leaps:
-        """Up to `length` steps each, stopping at an episode's end or the newest step."""
-        ring, (capacity, environments) = self.ring, self.ring.rewards.shape
-        time_key, column_key = jax.random.split(key)
-        oldest = jnp.maximum(self.written - capacity, 0)
-        starts = jax.random.randint(time_key, (size,), oldest, self.written)
-        columns = jax.random.randint(column_key, (size,), 0, environments)
-        times = starts[:, None] + jnp.arange(length)[None]
-        along = times % capacity, columns[:, None]
-        stops = (ring.ends[along] | (times == self.written - 1)).astype(jnp.int32)
-        taken = jnp.cumsum(stops, axis=1) == stops
-        count = taken.sum(axis=1)
-        first, last = (starts % capacity, columns), ((starts + count - 1) % capacity, columns)
-        weights = jnp.where(taken, discount ** jnp.arange(length, dtype=jnp.float32)[None], 0)
-        return Leaps(
-            observations=self._standard(ring.observations[first]),
-            actions=ring.actions[first],
-            rewards=(weights * ring.rewards[along]).sum(axis=1) / self.reward_unit,
-            discounts=jnp.where(ring.terminals[last], 0, discount ** count.astype(jnp.float32)),
-            next_observations=self._standard(ring.next_observations[last]),
+    @property
+    def held_out(self) -> None:
+        return None
+
+    def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+        """A row counts along one environment's column, from the oldest step that is kept."""
+        (capacity, environments), (time_key, key) = self.ring.rewards.shape, jax.random.split(key)
+        ages = jax.random.randint(time_key, (size,), 0, jnp.minimum(self.written, capacity))
+        return capacity * jax.random.randint(key, (size,), 0, environments) + ages
+
+    def bounds(self, rows: Array) -> tuple[Array, Array]:
+        """Up to the newest step. Episodes' ends show in `continues`."""
+        capacity = len(self.ring.rewards)
+        return rows, rows // capacity * capacity + jnp.minimum(self.written, capacity) - 1
+
+    def at(self, rows: Array) -> Batch:
+        ring, capacity = self.ring, len(self.ring.rewards)
+        places = (rows + jnp.maximum(self.written - capacity, 0)) % capacity, rows // capacity
+        return Batch(
+            observations=self._standard(ring.observations[places]),
+            actions=ring.actions[places],
+            rewards=ring.rewards[places] / self.reward_unit,
+            terminals=ring.terminals[places].astype(jnp.float32),
+            next_observations=self._standard(ring.next_observations[places]),
+            continues=1 - ring.ends[places].astype(jnp.float32),
         )
 
     def _standard(self, observations: Array) -> Array:
-        return (observations - self.mean[None]) / self.deviation[None]
+        mean, std = (jnp.broadcast_to(x, observations.shape) for x in (self.mean, self.std))
+        return (observations - mean) / std

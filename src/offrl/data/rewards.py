@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.errors import OffrlError, unknown_name
+from offrl.runtime.errors import OffrlError, unknown_name
 
 SCHEMES = {
     "dense": "the logged reward",
@@ -57,6 +57,11 @@ class RewardScheme:
     def is_binary(self) -> bool:
         return self.threshold is not None
 
+    @property
+    def pays_early(self) -> bool:
+        """Whether any step but an episode's last can earn something."""
+        return self.name == "dense" or (self.name == "sparse" and not self.steps_cost)
+
     def pay(self, reward: Any, total: Any, last: np.ndarray | bool, arrays: Any = np) -> Any:
         """What steps earn, given their dense reward and its running `total`, that step included.
 
@@ -65,8 +70,7 @@ class RewardScheme:
         """
         if self.threshold is None:
             return reward if self.name == "dense" else arrays.where(last, total, 0.0)
-        pays_early = self.name == "sparse" and not self.steps_cost
-        return arrays.where((total > self.threshold) & (last | pays_early), 1.0, 0.0)
+        return arrays.where((total > self.threshold) & (last | self.pays_early), 1.0, 0.0)
 
     def as_logged(self, rewards: Any) -> Any:
         return rewards if self.limit is None else rewards.clip(-self.limit, self.limit)

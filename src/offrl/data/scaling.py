@@ -8,7 +8,7 @@ import numpy as np
 from offrl.data.blocks import blocks, by_blocks
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 EXTREME = 100
 """A value is extreme this many times the width of the central 98% away from that range."""
@@ -47,7 +47,7 @@ class Scaling:
     columns: np.ndarray
     """The observation columns that vary."""
     mean: np.ndarray
-    deviation: np.ndarray
+    std: np.ndarray
     action_low: np.ndarray
     action_high: np.ndarray
     choices: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -77,8 +77,8 @@ class Scaling:
 
     def encode_observations(self, observations: np.ndarray) -> np.ndarray:
         if self.frame_shape:
-            return (observations.astype(np.float32) - self.mean) / self.deviation
-        standard = (flatten(observations)[:, self.columns] - self.mean) / self.deviation
+            return (observations.astype(np.float32) - self.mean) / self.std
+        standard = (flatten(observations)[:, self.columns] - self.mean) / self.std
         return standard.clip(-LARGEST_INPUT, LARGEST_INPUT).astype(np.float32)
 
     def encode_actions(self, actions: np.ndarray) -> np.ndarray:
@@ -87,14 +87,6 @@ class Scaling:
         low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
         centred = (flatten(actions) - low) - (high - flatten(actions))
         return (centred / np.where(high > low, high - low, np.inf)).clip(-1, 1).astype(np.float32)
-
-    def decode_actions(self, actions: np.ndarray) -> np.ndarray:
-        """In the logged actions' own type, which is what their environment expects."""
-        if self.discrete:
-            return self.choices[actions.argmax(-1)]
-        low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
-        raw = low + (actions.astype(np.float64) + 1) / 2 * (high - low)
-        return raw.clip(low, high).astype(self.action_low.dtype)
 
 
 def without_glitches(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

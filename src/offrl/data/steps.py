@@ -1,8 +1,8 @@
 """The part of the training data that no method or reward changes, which runs can share."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array
@@ -16,32 +16,39 @@ LARGEST_COPY = 2**28
 """Bytes of observations. More are scaled batch by batch, since a scaled copy would double them."""
 
 
-class Rescaling(eqx.Module):
-    """Does in single precision what `Scaling` does in double."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Rescaling:
+    """Standardises as `Scaling` does, and as exactly in single precision."""
 
     columns: np.ndarray
     centre: np.ndarray
     rounding: np.ndarray
     """What the centre lost, which matters where a column varies little beside its size."""
     unit: np.ndarray
-    limit: float = eqx.field(static=True)
+    limit: float = field(metadata={"static": True})
 
     @classmethod
     def of(
-        cls, columns: np.ndarray, centre: np.ndarray, unit: np.ndarray, limit: float
+        cls,
+        columns: np.ndarray,
+        centre: np.ndarray,
+        unit: np.ndarray,
+        limit: float,
+        kind: Any = "f",
     ) -> "Rescaling":
-        near = centre.astype(np.float32)
-        return cls(columns, near, (centre - near).astype("f"), unit.astype("f"), limit)
+        near = centre.astype(kind)
+        return cls(columns, near, (centre - near).astype(kind), unit.astype(kind), limit)
 
     @classmethod
-    def of_observations(cls, scaling: Scaling) -> "Rescaling":
-        return cls.of(scaling.columns, scaling.mean, scaling.deviation, LARGEST_INPUT)
+    def of_observations(cls, scaling: Scaling, kind: Any = "f") -> "Rescaling":
+        return cls.of(scaling.columns, scaling.mean, scaling.std, LARGEST_INPUT, kind)
 
     def __call__(self, raw: Array) -> Array:
         kept = raw if len(self.columns) == raw.shape[-1] else raw[..., self.columns]
-        parts = self.centre, self.rounding, self.unit
-        centre, rounding, unit = (x.reshape((1,) * (kept.ndim - 1) + x.shape) for x in parts)
-        return ((kept - centre - rounding) / unit).clip(-self.limit, self.limit)
+        axes = (None,) * (kept.ndim - 1)
+        standard = (kept - self.centre[axes] - self.rounding[axes]) / self.unit[axes]
+        return standard.clip(-self.limit, self.limit)
 
 
 class Steps(NamedTuple):

@@ -7,7 +7,7 @@ import re
 
 from gymnasium.envs.registration import EnvSpec
 
-from offrl.errors import missing_extra
+from offrl.runtime.errors import missing_extra
 
 # The returns of a random and an expert policy, from D4RL's infos.py.
 D4RL_REFERENCES = {

@@ -16,7 +16,7 @@ from gymnasium.envs.registration import EnvSpec
 from offrl.data.frames import ATARI_SHAPE, is_atari_screen, shrunk
 from offrl.envs.families import is_ant, is_atari, simulator_packages
 from offrl.envs.task import ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS, Layout, Task, registered_spec
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError, printable, restated
 
 Misfit = Callable[[str], OffrlError]
 
@@ -92,8 +92,11 @@ def _is_plain(value: Any) -> bool:
 
 def join_parts(observation: Any, keys: tuple[tuple[str, ...], ...]) -> np.ndarray:
     """A Dict or Tuple observation as one vector, in the data's order; an array as it is."""
-    if not keys or not isinstance(observation, Mapping | tuple):
+    if isinstance(observation, np.ndarray):
         return np.atleast_1d(observation)
+    if not keys or not isinstance(observation, Mapping | tuple):
+        with restated("The observation is not an array of numbers", ValueError):
+            return np.atleast_1d(observation)
     parts = []
     for path in keys:
         part: Any = observation
@@ -113,16 +116,78 @@ def _named(columns: Mapping[str, Any], name: str) -> float:
     try:
         if vector and not {name, name.casefold()} & folded.keys():
             return float(folded[vector[1].casefold()][int(vector[2])])
-        return float(folded[name if name in folded else name.casefold()])
+        return float(np.asarray(folded[name if name in folded else name.casefold()]).item())
     except (LookupError, TypeError, ValueError):
-        raise OffrlError(f"The observation has no number for the column {name!r}.") from None
+        given = printable(", ".join(map(str, columns)))[:200]
+        raise OffrlError(
+            f"The observation has no number for the column {name!r}. It has: {given}."
+        ) from None
+
+
+def labelled(row: Any, layout: Layout) -> Mapping[str, Any] | None:
+    """A dict, named tuple, record, pandas row or table, if the data's parts have names too."""
+    if isinstance(row, Mapping):
+        return row
+    names = layout.origin.observation_names or [path[0] for path in layout.origin.observation_keys]
+    if not names or names[0].startswith("_index_"):
+        return None
+    if hasattr(row, "_asdict"):
+        return row._asdict()
+    if hasattr(row, "keys"):
+        return {label: row[label] for label in row.keys() if isinstance(label, str)} or None  # noqa: SIM118
+    fields = getattr(getattr(row, "dtype", None), "names", None)
+    labels = getattr(row, "column_names", getattr(row, "columns", fields))
+    return {label: row[label] for label in labels or ()} or None
+
+
+def as_reward(reward: Any) -> float:
+    try:
+        return float(reward if isinstance(reward, float) else np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise OffrlError(f"The reward must be one number, not {reward!r}.") from None
+
+
+def as_taken(actions: Any, space: gym.Space) -> np.ndarray:
+    """Within a Box's limits and of its type."""
+    if not isinstance(space, gym.spaces.Box):
+        return actions
+    actions = actions.round() if _is_whole(space) else actions
+    return actions.clip(space.low, space.high).astype(space.dtype)
+
+
+def _is_whole(space: gym.Space) -> bool:
+    return isinstance(space, gym.spaces.Box) and np.dtype(space.dtype).kind != "f"
+
+
+def first_observation(env: gym.Env, name: str) -> Any:
+    """Of a trial reset, so that a home-made environment is refused before any training."""
+    if not all(hasattr(env.unwrapped, f"{kind}_space") for kind in ("observation", "action")):
+        raise OffrlError(f"{name} must have an observation_space and an action_space.")
+    rule = "reset(self, *, seed=None, options=None) and return (observation, info)"
+    with restated(f"{name} must have {rule}", TypeError, ValueError):
+        observation, info = env.reset(seed=0)
+    if not isinstance(info, Mapping):
+        raise OffrlError(f"{name} must have {rule}.")
+    return observation
+
+
+def next_observation(env: gym.Env, name: str, action: Any) -> Any:
+    """Of a trial step."""
+    rule = "return (observation, reward, terminated, truncated, info)"
+    with restated(f"The step of {name}, which must {rule}, failed", TypeError, ValueError):
+        observation, reward, terminated, truncated, _ = env.step(action)
+    if np.ndim(terminated) or np.ndim(truncated):
+        raise OffrlError(f"{name} must give terminated and truncated as single flags.")
+    as_reward(reward)
+    return observation
 
 
 def as_logged(observation: Any, layout: Layout) -> np.ndarray:
     """An environment's observation, laid out as the data's are."""
-    if layout.origin.observation_names and isinstance(observation, Mapping):
-        return np.array([_named(observation, name) for name in layout.origin.observation_names])
-    joined = join_parts(observation, layout.origin.observation_keys)
+    row = labelled(observation, layout)
+    if layout.origin.observation_names and row is not None:
+        return np.array([_named(row, name) for name in layout.origin.observation_names])
+    joined = join_parts(observation if row is None else row, layout.origin.observation_keys)
     if layout.has_idle_ant_contacts and joined.shape == (ANT_COLUMNS,):
         return np.concatenate([joined, np.zeros(ANT_COLUMNS_WITH_CONTACTS - ANT_COLUMNS)])
     if layout.observation_shape == ATARI_SHAPE and is_atari_screen(joined.shape):
@@ -133,9 +198,21 @@ def as_logged(observation: Any, layout: Layout) -> np.ndarray:
 def checked(task: Task, layout: Layout) -> Task:
     """`task`, with notes on what trying it showed. Raises if it cannot run such a policy."""
     with make_env(task) as env:
-        starts = [env.reset(seed=0)[0] for _ in range(2)]
-        first, second = (as_logged(start, layout) for start in starts)
-        space = env.action_space
+        notes = _fit(env, task, layout)
+        logged = np.array([layout.action_low, layout.action_high])
+        space: Any = env.action_space
+        usual = int(logged[0, 0]) if layout.discrete else logged.mean(0).reshape(space.shape)
+        shape = as_logged(next_observation(env, task.env, as_taken(usual, space)), layout).shape
+    if shape != layout.observation_shape:
+        raise OffrlError(
+            f"The step of {task.env} gives an observation of shape {shape}, unlike its reset."
+        )
+    return replace(task, notes=(*task.notes, *notes), whole_actions=_is_whole(space))
+
+
+def _fit(env: gym.Env, task: Task, layout: Layout) -> list[str]:
+    starts, space = [first_observation(env, task.env) for _ in range(2)], env.action_space
+    first, second = (as_logged(start, layout) for start in starts)
 
     def misfit(reason: str) -> OffrlError:
         return OffrlError(
@@ -164,7 +241,7 @@ def checked(task: Task, layout: Layout) -> Task:
     )
     if not np.array_equal(first, second):
         notes.append(f"{task.env} ignores its seed on reset, so its scores will not repeat.")
-    return replace(task, notes=(*task.notes, *notes))
+    return notes
 
 
 def _discrete_fit(space: gym.Space, layout: Layout, misfit: Misfit) -> list[str]:

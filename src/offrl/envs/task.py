@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from offrl.data.dataset import Origin
 from offrl.data.frames import ATARI_SHAPE
 from offrl.envs import families
-from offrl.errors import OffrlError, did_you_mean
+from offrl.runtime.errors import OffrlError, did_you_mean
 
 ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS = 27, 111
 
@@ -51,6 +51,8 @@ class Task:
     reference_source: str | None = None
     notes: tuple[str, ...] = ()
     """How this differs from where the data came from."""
+    whole_actions: bool = False
+    """Its actions are a Box of integers, so a policy's are rounded."""
 
     @property
     def has_goal(self) -> bool:

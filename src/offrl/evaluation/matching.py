@@ -1,6 +1,7 @@
 """How closely a policy reproduces the distribution of a feature in examples that it never saw."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -10,14 +11,20 @@ from numpy.typing import ArrayLike
 from offrl.algorithms.custom import Custom
 from offrl.data import holdout
 from offrl.data.dataset import Dataset
-from offrl.data.hindsight import Example, Extent, Feature, checked_feature, feature_values
-from offrl.data.scaling import without_glitches
-from offrl.envs.task import Task
-from offrl.errors import OffrlError, require_count
-from offrl.evaluation.rollout import Evaluation, Played, episode_seeds, roll_out, task_for
+from offrl.data.hindsight import (
+    Example,
+    Extent,
+    Feature,
+    checked_feature,
+    feature_values,
+)
+from offrl.evaluation.rollout import Evaluation, episode_seeds, roll_out, task_for
 from offrl.evaluation.video import film_path
-from offrl.policy import Episodes, Policy
-from offrl.records import Record
+from offrl.policy.episodes import controller_for
+from offrl.policy.trained import Policy
+from offrl.runs.records import Record
+from offrl.runtime.errors import OffrlError, require_count
+from offrl.training.conditions import logged_features
 
 
 @dataclass(frozen=True)
@@ -81,16 +88,17 @@ def match(
             raise OffrlError("match needs the Dataset that has the targets, or values.")
         policy.require_fitting(data)
         numbers, held_out = _targets(policy, data)
-        features = [feature_values(measured, data.episode(n)) for n in range(data.episodes)]
-        extent = Extent(*without_glitches(np.concatenate(features)))
-        is_told = policy.algorithm.aim is not None
+        features, extent = logged_features(partial(feature_values, measured), data)
+        is_told = policy.algorithm.conditioning is not None
         asks = [(n, features[n], {"target": data.episode(n)} if is_told else {}) for n in numbers]
 
     records, played = [], []
     for position, (number, wanted, ask) in enumerate(asks):
         seeds = episode_seeds(seed, episodes, stream=2 + position)
         bounded = replace(task, max_episode_steps=len(wanted))
-        rollouts, own_played = _examples(policy, bounded, seeds, ask, None if position else film)
+        given = controller_for(policy, **ask), bounded, seeds, None if position else film
+        own_played = roll_out(*given, read=lambda x: [x.observations, x.actions]).played
+        rollouts = [Example._make([*each.columns, each.rewards]) for each in own_played]
         reached = np.concatenate([feature_values(measured, each) for each in rollouts])
         target, achieved = extent.histogram(wanted), extent.histogram(reached)
         played += own_played
@@ -122,33 +130,9 @@ def as_feature(feature: Feature) -> Feature:
 def _targets(policy: Policy, data: Dataset) -> tuple[list[int], bool]:
     numbers = holdout.target_episodes(data)
     held_out = not policy.has_seen(data)[numbers].any()
-    if policy.algorithm.aim is not None and not held_out:
+    if policy.algorithm.conditioning is not None and not held_out:
         raise OffrlError(
             f"This {policy.about.algorithm} policy was trained on the target episodes, so "
             "following them would prove nothing. Train it with --set held_out=targets."
         )
     return numbers, held_out
-
-
-def _examples(
-    policy: Policy, task: Task, seeds: list[int], ask: dict[str, Any], film: Any
-) -> tuple[list[Example], list[Played]]:
-    groups: list[list[tuple[np.ndarray, np.ndarray]]] = []
-
-    def keep(actors: Episodes, observations: np.ndarray) -> None:
-        if actors.step == 1:
-            groups.append([])
-        actions = policy.scaling.decode_actions(actors.windows.actions[:, -1])
-        groups[-1].append((observations.astype(kind), actions))
-
-    kind = np.uint8 if policy.about.layout.has_frames else np.float64
-    played = roll_out(policy, task, seeds, film=film, watch=keep, **ask).played
-    by_episode = [
-        pair
-        for group in groups
-        for pair in zip(*(np.stack(x, axis=1) for x in zip(*group, strict=True)), strict=True)
-    ]
-    return [
-        Example(seen[: len(rewards)], taken[: len(rewards)], rewards)
-        for (seen, taken), (rewards, _) in zip(by_episode, played, strict=True)
-    ], played

@@ -8,27 +8,32 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gymnasium as gym
 import numpy as np
 
 from offrl.envs.families import simulator_packages
-from offrl.envs.making import as_logged, checked, make_env
+from offrl.envs.making import as_logged, as_reward, as_taken, checked, make_env
 from offrl.envs.task import Task, choose_task, import_named_module, own_task, registered_spec
-from offrl.errors import OffrlError, require_count
 from offrl.evaluation.video import film_path, filmed_env
-from offrl.policy import Episodes, Policy
+from offrl.policy.controller import Controller
+from offrl.policy.episodes import Episodes, controller_for
+from offrl.policy.trained import Policy
+from offrl.runtime.errors import OffrlError, require_count
 
 MOST_AT_ONCE = 50
 """Environments open at one time; each may hold a simulator."""
+UNFAMILIARITY_LOOKS = 20
+"""In an episode of the logs' length. Each costs as much as an action."""
 
-
-Watch = Callable[[Episodes, np.ndarray], None]
-"""Called after each step's actions are chosen, with the raw observations that they answer."""
+Read = Callable[[Episodes], list[np.ndarray]]
+"""Gives what is to be kept of a step, with a row per episode, once its actions are chosen."""
 
 
 class Played(NamedTuple):
     rewards: np.ndarray
     terminated: bool
+    unfamiliarity: np.ndarray
+    columns: tuple[np.ndarray, ...]
+    """What was read."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,11 @@ class Evaluation:
         return float(np.mean(np.greater(self.returns, 0))) if self.task.has_goal else None
 
     @property
+    def unfamiliar_share(self) -> float:
+        """Of the steps, where the policy was further from its logs than it should be trusted."""
+        return float(np.mean(np.concatenate([each.unfamiliarity for each in self.played]) > 1))
+
+    @property
     def return_mean(self) -> float:
         return float(np.mean(self.returns))
 
@@ -69,6 +79,7 @@ class Evaluation:
             "return_max": self.return_max,
             "score": self.score,
             "success_rate": self.success_rate,
+            "unfamiliar_share": self.unfamiliar_share,
             "lengths": self.lengths,
             "target_return": self.target_return,
             "env": self.task.env,
@@ -104,7 +115,9 @@ def evaluate(
     film, about = film_path(video), policy.about
     seed = about.seed if seed is None else require_count("seed", seed, least=0)
     task = task_for(policy, env, reference_returns)
-    return roll_out(policy, task, episode_seeds(seed, episodes), target_return, film)
+    return roll_out(
+        controller_for(policy, target_return), task, episode_seeds(seed, episodes), film
+    )
 
 
 def task_for(
@@ -127,20 +140,14 @@ def episode_seeds(seed: int, count: int, stream: int = 0) -> list[int]:
 
 
 def roll_out(
-    policy: Policy,
-    task: Task,
-    seeds: list[int],
-    target_return: float | None = None,
-    film: Path | None = None,
-    watch: Watch | None = None,
-    **asked: Any,
+    controller: Controller, task: Task, seeds: list[int], film: Path | None = None, **reading: Any
 ) -> Evaluation:
     played: list[Played] = []
     for first in range(0, len(seeds), MOST_AT_ONCE):
         group = seeds[first : first + MOST_AT_ONCE]
-        actors = Episodes(policy, group, target_return, **asked)
-        played += run_together(actors, task, group, None if first else film, watch)
-    aimed = policy.about.target_return if target_return is None else target_return
+        actors = Episodes(controller, group)
+        played += run_together(actors, task, group, None if first else film, **reading)
+    aimed = controller.target_return if controller.counts_down else None
     return Evaluation(played, [float(each.rewards.sum()) for each in played], aimed, task)
 
 
@@ -149,32 +156,43 @@ def run_together(
     task: Task,
     seeds: list[int],
     film: Path | None = None,
-    watch: Watch | None = None,
+    *,
+    read: Read | None = None,
+    stride: int = 1,
 ) -> list[Played]:
-    layout = actors.policy.about.layout
+    layout, count = actors.policy.about.layout, len(seeds)
+    looking = max(1, layout.horizon // UNFAMILIARITY_LOOKS)
     with ExitStack() as stack:
         envs = [stack.enter_context(filmed_env(task, film) if film else make_env(task))]
         envs += [stack.enter_context(make_env(task)) for _ in seeds[1:]]
         space: Any = envs[0].action_space
         starts = (env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True))
-        observations = np.array([as_logged(start, layout) for start in starts], np.float64)
-        rewards, history = np.zeros(len(envs)), []
-        steps, running = np.zeros(len(envs), int), np.ones(len(envs), bool)
-        ended = ~running
+        kind = np.uint8 if layout.has_frames else np.float64
+        observations = np.array([as_logged(start, layout) for start in starts], kind)
+        rewards, steps, running = np.zeros(count), np.zeros(count, int), np.ones(count, bool)
+        ended, paid, strangeness, readings = ~running, [], [], []
         while running.any():
-            actions = actors.act(observations, rewards).reshape(len(envs), *space.shape)
-            if watch:
-                watch(actors, observations)
-            if isinstance(space, gym.spaces.Box):
-                actions = actions.clip(space.low, space.high).astype(space.dtype)
-            rewards = np.zeros(len(envs))
+            if not layout.has_frames and not np.isfinite(observations[running]).all():
+                raise OffrlError(f"{task.env} gave an observation that is not finite.")
+            actions = as_taken(
+                actors.act(observations, rewards).reshape(count, *space.shape), space
+            )
+            if (actors.step - 1) % looking == 0:
+                strangeness.append(actors.unfamiliarity())
+            if read and (actors.step - 1) % stride == 0:
+                readings.append([np.array(column) for column in read(actors)])
+            paid.append(rewards := np.zeros(count))
             for index in np.flatnonzero(running):
-                observation, reward, ended[index], truncated, _ = envs[index].step(actions[index])
-                observations[index], rewards[index] = as_logged(observation, layout), reward
+                seen, reward, ended[index], truncated, _ = envs[index].step(actions[index])
+                observations[index], rewards[index] = as_logged(seen, layout), as_reward(reward)
                 steps[index] += 1
                 running[index] = not (ended[index] or truncated)
-            history.append(rewards)
-    if not np.isfinite(history).all():
+    if not np.isfinite(paid).all():
         raise OffrlError(f"{task.env} gave a reward that is not finite, so there is no score.")
-    by_episode = np.transpose(history)
-    return [Played(by_episode[i, : steps[i]], bool(ended[i])) for i in range(len(envs))]
+
+    def by_episode(rows: Any, every: int) -> list[np.ndarray]:
+        return [x[: -(-n // every)] for x, n in zip(np.stack(rows, 1), steps, strict=True)]
+
+    columns = [by_episode(column, stride) for column in zip(*readings, strict=True)]
+    parts = by_episode(paid, 1), ended.tolist(), by_episode(strangeness, looking)
+    return [Played._make([*own[:3], own[3:]]) for own in zip(*parts, *columns, strict=True)]

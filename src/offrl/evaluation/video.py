@@ -14,8 +14,8 @@ import imageio.v2 as imageio
 
 from offrl.envs.making import make_env
 from offrl.envs.task import Task
-from offrl.errors import OffrlError, missing_extra
-from offrl.files import built_aside, require_replaceable
+from offrl.runtime.errors import OffrlError, missing_extra
+from offrl.runtime.files import built_aside, require_replaceable
 
 MOST_FRAMES_PER_SECOND = 30
 MARK = "Filmed by offrl"

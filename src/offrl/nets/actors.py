@@ -1,6 +1,7 @@
-"""Policies that look at one observation.
+"""The one family of action distributions, for whole policies and for a sequence model's head.
 
-Calling one gives its deterministic action in [-1, 1], or a score for each discrete action.
+Calling one gives its deterministic action in [-1, 1], or a score for each discrete action. `error`
+is its cloning loss for each example, and `noise` is always standard normal.
 """
 
 import math
@@ -13,105 +14,129 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.nets.frames import Inputs, Network, network
 
-Observations = Float[Array, "batch observation"]
-Actions = Float[Array, "batch action"]
+LOWEST_LOG_STD, HIGHEST_LOG_STD = -5.0, 2.0
+
+Features = Float[Array, "*step feature"]
+Actions = Float[Array, "*step action"]
+PerStep = Float[Array, " *step"]
+Hidden = Sequence[int]
 
 
-def normal_log_density(standard: Array, log_deviation: Array) -> Array:
-    return -0.5 * jnp.square(standard) - log_deviation - 0.5 * math.log(2 * math.pi)
+def normal_log_prob(standard: Array, log_std: Array) -> Array:
+    return -0.5 * jnp.square(standard) - log_std - 0.5 * math.log(2 * math.pi)
 
 
-def squashed(mean: Array, log_deviation: Array, noise: Array) -> tuple[Array, Array]:
-    """tanh(mean + deviation · noise), and its log density summed over the last axis."""
-    raw = mean + jnp.exp(log_deviation) * noise
+def squashed(mean: Array, log_std: Array, noise: Array) -> tuple[Actions, PerStep]:
+    """tanh(mean + std · noise) and its log density. `noise` may have a first axis of draws."""
+    mean, log_std = (jnp.broadcast_to(each, noise.shape) for each in (mean, log_std))
+    raw = mean + jnp.exp(log_std) * noise
     log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))
-    return jnp.tanh(raw), (normal_log_density(noise, log_deviation) - log_slope).sum(-1)
+    return jnp.tanh(raw), (normal_log_prob(noise, log_std) - log_slope).sum(-1)
 
 
-def squashed_log_density(mean: Array, log_deviation: Array, actions: Array) -> Array:
+def squashed_log_prob(mean: Array, log_std: Array, actions: Actions) -> PerStep:
     raw = jnp.arctanh(actions.clip(-1 + 1e-5, 1 - 1e-5))
-    return squashed(mean, log_deviation, (raw - mean) * jnp.exp(-log_deviation))[1]
-
-
-def choice_log_density(scores: Array, one_hot: Array) -> Array:
-    return (jax.nn.log_softmax(scores) * one_hot).sum(-1)
+    return squashed(mean, log_std, (raw - mean) * jnp.exp(-log_std))[1]
 
 
 class CategoricalActor(eqx.Module):
     net: Network
 
-    def __init__(
-        self, observation: Inputs, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
-    ) -> None:
-        self.net = network(observation, hidden, action, key=key)
+    def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
+        self.net = network(inputs, hidden, actions, key=key)
 
-    def __call__(self, observations: Observations) -> Actions:
-        return self.net(observations)
+    def __call__(self, features: Features) -> Actions:
+        return self.net(features)
 
-    def log_density(self, observations: Observations, actions: Actions) -> Float[Array, " batch"]:
-        return choice_log_density(self(observations), actions)
+    def error(self, features: Features, actions: Actions) -> PerStep:
+        return -(jax.nn.log_softmax(self(features)) * actions).sum(-1)
 
-    def error(self, observations: Observations, actions: Actions) -> Array:
-        return -self.log_density(observations, actions).mean()
+    def entropy(self, features: Features, noise: Actions) -> PerStep:
+        return self.error(features, jax.nn.softmax(self(features)))
+
+    def explore(self, features: Features, noise: Actions) -> Actions:
+        """Scores whose highest is a sampled action."""
+        return self(features) - jnp.log(-jax.scipy.special.log_ndtr(noise))
 
 
 class DeterministicActor(eqx.Module):
     net: Network
 
-    def __init__(
-        self, observation: Inputs, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
-    ) -> None:
-        self.net = network(observation, hidden, action, key=key)
+    def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
+        self.net = network(inputs, hidden, actions, key=key)
 
-    def __call__(self, observations: Observations) -> Actions:
-        return jnp.tanh(self.net(observations))
+    def __call__(self, features: Features) -> Actions:
+        return jnp.tanh(self.net(features))
 
-    def error(self, observations: Observations, actions: Actions) -> Array:
-        return jnp.square(self(observations) - actions).mean()
+    def error(self, features: Features, actions: Actions) -> PerStep:
+        return jnp.square(self(features) - actions).mean(-1)
 
 
 class GaussianActor(eqx.Module):
-    """A Gaussian around a tanh mean, with a deviation that does not depend on the state."""
+    """A Gaussian around a tanh mean, whose standard deviation does not depend on the state."""
 
     mean: DeterministicActor
-    log_deviation: Float[Array, " action"]
+    log_std: Float[Array, " action"]
 
-    def __init__(
-        self, observation: Inputs, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
-    ) -> None:
-        self.mean = DeterministicActor(observation, hidden, action, key=key)
-        self.log_deviation = jnp.zeros(action)
+    def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
+        self.mean = DeterministicActor(inputs, hidden, actions, key=key)
+        self.log_std = jnp.zeros(actions)
 
-    def __call__(self, observations: Observations) -> Actions:
-        return self.mean(observations)
+    def __call__(self, features: Features) -> Actions:
+        return self.mean(features)
 
-    def log_density(self, observations: Observations, actions: Actions) -> Float[Array, " batch"]:
-        log_deviation = jnp.broadcast_to(self.log_deviation.clip(-5, 2), actions.shape)
-        standard = (actions - self.mean(observations)) * jnp.exp(-log_deviation)
-        return normal_log_density(standard, log_deviation).sum(-1)
+    def error(self, features: Features, actions: Actions) -> PerStep:
+        log_std = self._log_std(actions)
+        return -normal_log_prob((actions - self(features)) * jnp.exp(-log_std), log_std).sum(-1)
+
+    def entropy(self, features: Features, noise: Actions) -> PerStep:
+        return -normal_log_prob(jnp.ones(()), self._log_std(noise)).sum(-1)
+
+    def _log_std(self, like: Actions) -> Actions:
+        return jnp.broadcast_to(self.log_std.clip(LOWEST_LOG_STD, HIGHEST_LOG_STD), like.shape)
 
 
 class SquashedActor(eqx.Module):
-    """The tanh of a Gaussian whose mean and deviation both depend on the state."""
+    """The tanh of a Gaussian whose mean and standard deviation both depend on the state."""
 
     net: Network
+    smooth: bool = eqx.field(static=True)
+    """Bound the log standard deviation with a tanh, as Online DT does, and not by clipping."""
 
     def __init__(
-        self, observation: Inputs, hidden: Sequence[int], action: int, *, key: PRNGKeyArray
+        self,
+        inputs: Inputs,
+        hidden: Hidden,
+        actions: int,
+        *,
+        key: PRNGKeyArray,
+        smooth: bool = False,
     ) -> None:
-        self.net = network(observation, hidden, 2 * action, key=key)
+        self.net, self.smooth = network(inputs, hidden, 2 * actions, key=key), smooth
 
-    def __call__(self, observations: Observations) -> Actions:
-        return jnp.tanh(self.gaussian(observations)[0])
+    def __call__(self, features: Features) -> Actions:
+        return jnp.tanh(self.gaussian(features)[0])
 
-    def gaussian(self, observations: Observations) -> tuple[Actions, Actions]:
-        """The mean and log deviation before the tanh."""
-        mean, log_deviation = jnp.split(self.net(observations), 2, axis=-1)
-        return mean, log_deviation.clip(-20, 2)
+    def gaussian(self, features: Features) -> tuple[Actions, Actions]:
+        """The mean and the log standard deviation before the tanh."""
+        mean, raw = jnp.split(self.net(features), 2, axis=-1)
+        if not self.smooth:
+            return mean, raw.clip(-20, HIGHEST_LOG_STD)
+        return mean, LOWEST_LOG_STD + (HIGHEST_LOG_STD - LOWEST_LOG_STD) * (jnp.tanh(raw) + 1) / 2
 
-    def sample(
-        self, observations: Observations, noise: Float[Array, "draw batch action"]
-    ) -> tuple[Float[Array, "draw batch action"], Float[Array, "draw batch"]]:
-        """Actions and their log densities, from standard normal `noise`."""
-        mean, log_deviation = self.gaussian(observations)
-        return squashed(mean[None], log_deviation[None], noise)
+    def sample(self, features: Features, noise: Array) -> tuple[Actions, PerStep]:
+        """Actions and their log densities."""
+        return squashed(*self.gaussian(features), noise)
+
+    def error(self, features: Features, actions: Actions) -> PerStep:
+        return -squashed_log_prob(*self.gaussian(features), actions)
+
+    def entropy(self, features: Features, noise: Actions) -> PerStep:
+        """Estimated from one sample."""
+        return -self.sample(features, noise)[1]
+
+    def explore(self, features: Features, noise: Actions) -> Actions:
+        return self.sample(features, noise)[0]
+
+
+Actor = CategoricalActor | DeterministicActor | GaussianActor | SquashedActor

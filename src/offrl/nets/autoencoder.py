@@ -26,11 +26,11 @@ class ActionAutoencoder(eqx.Module):
 
     def loss(self, observations: Array, actions: Array, weight: float, key: PRNGKeyArray) -> Array:
         """The squared error, plus `weight` times the latent's divergence from a standard normal."""
-        mean, log_deviation = jnp.split(self.encoder(beside(observations, actions)), 2, axis=-1)
-        log_deviation = log_deviation.clip(-4, 15)
-        latents = mean + jnp.exp(log_deviation) * jax.random.normal(key, mean.shape)
+        mean, log_std = jnp.split(self.encoder(beside(observations, actions)), 2, axis=-1)
+        log_std = log_std.clip(-4, 15)
+        latents = mean + jnp.exp(log_std) * jax.random.normal(key, mean.shape)
         error = jnp.square(jnp.tanh(self.decoder(beside(observations, latents))) - actions)
-        divergence = (jnp.exp(2 * log_deviation) + jnp.square(mean) - 1) / 2 - log_deviation
+        divergence = (jnp.exp(2 * log_std) + jnp.square(mean) - 1) / 2 - log_std
         return error.mean() + weight * divergence.mean()
 
     def propose(

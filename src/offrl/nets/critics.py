@@ -49,7 +49,7 @@ class TwinCritic(eqx.Module):
         return jnp.stack([net.on_columns(columns).reshape(actions.shape[:-1]) for net in self.nets])
 
 
-class ChoiceCritic(eqx.Module):
+class DiscreteQ(eqx.Module):
     """Q for every discrete action at once, as the mean of one or more quantiles of the return."""
 
     net: Network

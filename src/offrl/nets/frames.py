@@ -102,7 +102,7 @@ class FrameNet(eqx.Module):
         return self.rest(self.rest.activated(self.encoder(stacks)))
 
 
-Network = MLP | FrameNet
+Network = Linear | MLP | FrameNet
 
 
 def network(
@@ -115,6 +115,8 @@ def network(
     start: float | None = None,
 ) -> Network:
     """With `start`, its outputs begin near that value."""
+    if not hidden and isinstance(inputs, int):
+        return Linear(inputs, outputs, key=key)
     sizes = (*hidden, outputs) if isinstance(inputs, Frames) else (inputs, *hidden, outputs)
     mlp = MLP(sizes, key=key, normalised=normalised)
     if start is not None:

@@ -1,6 +1,6 @@
 """Token mixers: the part of a sequence block that lets a token see earlier ones.
 
-Each gives the mixed tokens at the positions `outputs`, from real tokens up to their own.
+Each gives the mixed tokens at the positions `outputs`, from unmasked tokens up to their own.
 """
 
 import math
@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from offrl.nets.layers import Linear, dropout
 
 Tokens = Float[Array, "batch token width"]
-Real = Bool[Array, "batch token"]
+Mask = Bool[Array, "batch token"]
 Weights = Float[Array, "batch head output token"]
 
 
 class Mixer(Protocol):
     def __call__(
-        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+        self, tokens: Tokens, mask: Mask, outputs: slice, *, key: PRNGKeyArray | None
     ) -> Tokens: ...
 
 
@@ -71,17 +71,17 @@ class Attention(eqx.Module):
         self.scores, self.dropout_rate = scores, dropout_rate
         self.value, self.output = (Linear(width, width, key=k) for k in jax.random.split(key))
 
-    def weights(self, tokens: Tokens, real: Real, outputs: slice) -> Weights:
+    def weights(self, tokens: Tokens, mask: Mask, outputs: slice) -> Weights:
         positions = np.arange(tokens.shape[1])
         lag = (positions[outputs, None] - positions)[None, None]
         # Padding sees itself, since a row with nothing to see would be NaN.
-        visible = ((lag > 0) & real[:, None, None, :]) | (lag == 0)
+        visible = ((lag > 0) & mask[:, None, None, :]) | (lag == 0)
         return jax.nn.softmax(jnp.where(visible, self.scores(tokens, outputs), -jnp.inf))
 
     def __call__(
-        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+        self, tokens: Tokens, mask: Mask, outputs: slice, *, key: PRNGKeyArray | None
     ) -> Tokens:
-        weights = dropout(self.weights(tokens, real, outputs), self.dropout_rate, key=key)
+        weights = dropout(self.weights(tokens, mask, outputs), self.dropout_rate, key=key)
         values = _by_head(self.value(tokens), weights.shape[1])
         mixed = jnp.einsum("bhqk,bhkd->bhqd", weights, values)
         return self.output(mixed.swapaxes(1, 2).reshape(tokens.shape[0], -1, tokens.shape[-1]))
@@ -103,11 +103,11 @@ class Convolution(eqx.Module):
         self.filters, self.bias = values[:-1], values[-1]
 
     def __call__(
-        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+        self, tokens: Tokens, mask: Mask, outputs: slice, *, key: PRNGKeyArray | None
     ) -> Tokens:
         (window, kinds, _), count = self.filters.shape, tokens.shape[1]
         repeats = (count // kinds, 1)
-        padded = jnp.pad(jnp.where(real[..., None], tokens, 0), ((0, 0), (window - 1, 0), (0, 0)))
+        padded = jnp.pad(jnp.where(mask[..., None], tokens, 0), ((0, 0), (window - 1, 0), (0, 0)))
         mixed = jnp.tile(self.bias, repeats)[None, outputs]
         # Shifted multiply-adds: on a CPU, a depthwise lax.conv costs many times more.
         for lag in range(min(window, count)):

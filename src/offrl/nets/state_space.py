@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.nets.layers import Linear
-from offrl.nets.mixers import Real, Tokens
+from offrl.nets.mixers import Mask, Tokens
 
 SMALLEST_STEP, LARGEST_STEP = 0.001, 0.1
 
@@ -55,11 +55,11 @@ class StateSpace(eqx.Module):
         return kernel[:, :length].at[:, 0].add(self.skip)
 
     def __call__(
-        self, tokens: Tokens, real: Real, outputs: slice, *, key: PRNGKeyArray | None
+        self, tokens: Tokens, mask: Mask, outputs: slice, *, key: PRNGKeyArray | None
     ) -> Tokens:
         length = tokens.shape[1]
         size = 2 ** (2 * length - 1).bit_length()  # zeros keep the end from wrapping to the start
-        inputs = jnp.where(real[..., None], tokens, 0).swapaxes(1, 2)
+        inputs = jnp.where(mask[..., None], tokens, 0).swapaxes(1, 2)
         spectrum = jnp.fft.rfft(inputs, size) * jnp.fft.rfft(self.kernel(length), size)[None]
         return self._activated(
             jnp.fft.irfft(spectrum, size)[..., :length].swapaxes(1, 2)[:, outputs]

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from offrl.data.buffer import Windows
+from offrl.data.segments import Batch
 from offrl.nets.layers import MLP, LayerNorm, Linear, looked_up, split
 from offrl.nets.mixers import Tokens
 from offrl.nets.sequence import EVERY, Block
@@ -21,29 +21,29 @@ class Backwards(eqx.Module):
     summary: Linear
     embed: Linear
 
-    def __call__(self, windows: Windows, key: PRNGKeyArray | None) -> Tokens:
-        states, context = windows.conditions, windows.real.shape[1]
+    def __call__(self, windows: Batch, key: PRNGKeyArray | None) -> Tokens:
+        states, context = windows.conditions, windows.mask.shape[1]
         assert states is not None
         ahead, tokens = states.shape[1] - context, self.state_embedding(states)
         if (table := self.timestep_embedding) is not None:
             steps = windows.timesteps[:, -1:] + jnp.arange(1 - context, ahead + 1)[None]
             tokens += looked_up(table, steps, learning=key is not None)
-        tokens, real = tokens[:, ::-1], states[:, ::-1, -1] > 0
+        tokens, mask = tokens[:, ::-1], states[:, ::-1, -1] > 0
         for block, own in zip(self.blocks, split(key, len(self.blocks)), strict=True):
             outputs = slice(ahead, None) if block is self.blocks[-1] else EVERY
-            tokens = block(tokens, real, outputs, key=own)
+            tokens = block(tokens, mask, outputs, key=own)
         return self.embed(self.summary(self.norm(tokens[:, ::-1])))
 
 
 class LearnedFeature(eqx.Module):
-    """Conditions on sums of `encoder`'s features. `judge` serves the encoder's own loss."""
+    """Conditions on sums of `encoder`'s features. The discriminator, or decoder, trains it."""
 
     encoder: MLP
-    judge: MLP | None
+    discriminator: MLP | None
     embed: Linear
     unit: float = eqx.field(static=True)
 
-    def __call__(self, windows: Windows, key: PRNGKeyArray | None) -> Tokens:
+    def __call__(self, windows: Batch, key: PRNGKeyArray | None) -> Tokens:
         assert windows.conditions is not None
         return self.embed(windows.conditions / self.unit)
 

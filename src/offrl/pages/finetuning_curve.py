@@ -4,7 +4,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from offrl.pages.drawing import MUTED, PALETTE, panels
-from offrl.records import Record
+from offrl.runs.records import Record
 
 
 def curve(lines: list[Record]) -> Figure:

@@ -7,6 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from offrl.evaluation.statistics import interquartile_mean, performance_profile
 from offrl.pages import histograms
 from offrl.pages.drawing import (
     INK,
@@ -18,7 +19,6 @@ from offrl.pages.drawing import (
     panels,
     wrapped,
 )
-from offrl.statistics import interquartile_mean, performance_profile
 from offrl.study.results import Comparison
 
 MARKERS = dict(zip(("dense", "sparse", "sparse-final", "delayed"), "osD^", strict=True))

@@ -10,15 +10,17 @@ import jax
 import jax.numpy as jnp
 
 from offrl.algorithms.base import Algorithm, Spec
+from offrl.algorithms.conditioning import Statistic
 from offrl.data.buffer import Buffer
 from offrl.data.holdout import TARGETS_OF_EACH_KIND
-from offrl.devices import device_name
-from offrl.errors import OffrlError
-from offrl.experiment import CURVE_EPISODES, Run
+from offrl.evaluation.scoring import CURVE_EPISODES
+from offrl.experiments.run import Run
 from offrl.nets.frames import Frames
-from offrl.training.arithmetic import Cost, update_cost
-from offrl.training.fitting import CURVE_POINTS, free_on_accelerator
-from offrl.workers import run_jobs
+from offrl.runtime.devices import device_name
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.workers import run_jobs
+from offrl.training.cost import Cost, free_on_accelerator, update_cost
+from offrl.training.trainer import CURVE_POINTS
 
 SHARE_OF_PEAK = 0.65
 UPDATE_OVERHEAD_SECONDS = 2e-4
@@ -57,11 +59,11 @@ def _forecast(runs: list[Run], report: Callable[[float], None]) -> Forecast:
         layout = run.problem.layout
         cost = _cost(run.algorithm, Spec.of(run.problem.scaling, layout.horizon))
         played = run.eval_episodes + (CURVE_POINTS - 1) * min(CURVE_EPISODES, run.eval_episodes)
-        if run.matched:
+        if run.objective.matched:
             played = run.eval_episodes * 2 * TARGETS_OF_EACH_KIND
         playing = played * layout.horizon * ENV_STEP_SECONDS if run.problem.task else 0
         training = run.algorithm.steps * (cost.flops / rate + UPDATE_OVERHEAD_SECONDS)
-        other = START_SECONDS + run.estimated * ESTIMATE_SECONDS + playing
+        other = START_SECONDS + run.objective.estimated * ESTIMATE_SECONDS + playing
         needs.append(Need(training, other, cost.memory))
     gpus = jax.local_device_count() if jax.default_backend() == "gpu" else 0
     return Forecast(device_name(), gpus, free_on_accelerator(), needs)
@@ -84,7 +86,7 @@ def _cost(algorithm: Algorithm, spec: Spec) -> Cost:
         actions = jnp.zeros((1, spec.action_size))
         columns = states, index, actions, row, row > 0, row, index, index, index, index[0], row > 0
         buffer = Buffer(*columns, spec.horizon)
-        if algorithm.aim == "example":
+        if isinstance(algorithm.conditioning, Statistic):
             buffer = replace(buffer, conditions=row[None])
         if isinstance(inputs, Frames):
             buffer = replace(buffer, frame_moments=(states[0], row), stack=inputs.stack)

@@ -16,18 +16,19 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, Va
 
 from offrl.algorithms import algorithm_type, configure
 from offrl.algorithms.base import Algorithm
-from offrl.algorithms.following import Follower
+from offrl.algorithms.conditioning import Statistic
 from offrl.catalog import load_from
-from offrl.code_hash import short_hash
 from offrl.data.dataset import Dataset
 from offrl.data.hindsight import checked_feature, feature_values
 from offrl.data.holdout import LOGS_SHARE, target_episodes
 from offrl.data.rewards import SCHEMES, RewardScheme
 from offrl.envs.task import registered_spec
-from offrl.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
-from offrl.estimation.estimating import require_estimable
-from offrl.experiment import Problem, Run, adjustments_for, method_code
-from offrl.runs import RunFolder
+from offrl.evaluation.estimation.estimating import require_estimable
+from offrl.evaluation.objective import Objective
+from offrl.experiments.run import Problem, Run, adjustments_for, method_code
+from offrl.runs.code_hash import short_hash
+from offrl.runs.folder import RunFolder
+from offrl.runtime.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
 from offrl.study.results import setting_text
 from offrl.training.preparation import require_learnable
 
@@ -195,8 +196,7 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
                 seed,
                 study.eval_episodes,
                 problem,
-                study.match,
-                _is_estimated(problem),
+                Objective(problem.task, study.match, _is_estimated(problem)),
                 codes[name],
                 adjustments,
             )
@@ -218,8 +218,8 @@ def _check_matching(
     for method in methods:
         if study.match and method.held_out != "targets":
             raise OffrlError("match holds out its targets, so held_out cannot be set.")
-        if isinstance(method, Follower):
-            method.features(data.episode(0))
+        if isinstance(method.conditioning, Statistic):
+            method.conditioning.features(data.episode(0))
 
 
 def _is_estimated(problem: Problem) -> bool:

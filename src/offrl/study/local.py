@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from offrl.devices import CPU_ONLY, each_gpu, with_advice
 from offrl.envs.task import register_in_worker
-from offrl.errors import OffrlError
-from offrl.progress import duration, progress_bar
+from offrl.runtime.devices import CPU_ONLY, each_gpu, with_advice
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.progress import duration, progress_bar
+from offrl.runtime.workers import Outcome, Pool
 from offrl.study.forecast import forecast
 from offrl.study.grid import Job
 from offrl.study.placement import LARGEST_GROUP, Group, fitting_workers, grouped, room_for
 from offrl.study.sharing import Shared, inputs_of
-from offrl.training.fitting import Course, fit_together
-from offrl.workers import Outcome, Pool
+from offrl.training.trainer import fit_together
 
 SCRATCH = ".shared-data"
 """In a study's folder."""
@@ -154,13 +154,12 @@ def _train_together(sharing: Sharing, group: Group, report: Report) -> list[str 
     group[0].run.require_same_code()
     data, steps = inputs_of(group[0], sharing[group[0].source])
     with ExitStack() as stack:
-        courses = []
+        buffers = {}
         for job in group:
             run, folder = job.run, job.folder
             stack.enter_context(folder.claim(run.record))
             prepared = run.prepared(data, steps)
-            courses.append(
-                Course(run.algorithm, prepared, run.seed, folder, leaves_milestones=run.has_curve)
-            )
-        failures = fit_together(courses, report)
-    return [failures.get(course) for course in courses]
+            trainer = run.trainer(prepared, folder, leaves_milestones=run.objective.has_curve)
+            buffers[trainer] = prepared.buffer
+        failures = fit_together(buffers, report)
+    return [failures.get(trainer) for trainer in buffers]

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
-from offrl.memory import free_bytes, gigabytes, require_memory
+from offrl.runtime.memory import free_bytes, gigabytes, require_memory
 from offrl.study.grid import Job
 
 Group = tuple[Job, ...]

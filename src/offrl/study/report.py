@@ -5,12 +5,12 @@ import re
 from os import PathLike
 from pathlib import Path
 
-from offrl import statistics
 from offrl.data.rewards import SCHEMES
-from offrl.errors import printable
-from offrl.files import not_ours, write_atomically
+from offrl.evaluation import statistics
 from offrl.pages import PAGE_MARK, render
-from offrl.runs import RunFolder
+from offrl.runs.folder import RunFolder
+from offrl.runtime.errors import printable
+from offrl.runtime.files import not_ours, write_atomically
 from offrl.study import figures, tables
 from offrl.study.results import Comparison, read_comparison, setting_text
 from offrl.study.values import value_tables

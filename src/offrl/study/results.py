@@ -9,49 +9,18 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from offrl.algorithms import algorithm_names
 from offrl.data.rewards import SCHEMES
-from offrl.envs.task import Task, normalised
-from offrl.errors import OffrlError, printable
-from offrl.records import Record, provenance
-from offrl.runs import RunFolder, runs_under, without_paths
-from offrl.statistics import mean_estimate
+from offrl.envs.task import normalised
+from offrl.evaluation.objective import DISTANCE, SCORE, SUCCESS, Measure, Objective
+from offrl.evaluation.statistics import mean_estimate
+from offrl.runs.folder import RunFolder, runs_under, without_paths
+from offrl.runs.records import Record, provenance
+from offrl.runtime.errors import OffrlError, printable
 
 logger = logging.getLogger("offrl")
-
-
-class Measure(NamedTuple):
-    """What a run's result is given in."""
-
-    key: str
-    unit: str
-    factor: float = 1
-    sign: int = 1
-    """−1 where lower is better."""
-
-    def of(self, record: Record) -> float | None:
-        value = record.get(self.key)
-        return None if value is None else self.factor * value
-
-
-SCORE = Measure("score", "score")
-RETURN = Measure("return_mean", "raw return")
-SUCCESS = Measure("success_rate", "% of episodes at the goal", 100)
-ESTIMATE = Measure("estimate", "estimated return")
-DISTANCE = Measure("wasserstein", "distance, lower is better", sign=-1)
-
-
-def measure_of(record: Record) -> Measure:
-    task = Task(**record["task"]) if record["task"] else None
-    if record["matched"]:
-        return DISTANCE
-    if record["estimated"]:
-        return ESTIMATE
-    if task and task.has_goal:
-        return SUCCESS
-    return SCORE if task and task.reference_returns else RETURN
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +46,7 @@ class RunResult:
 
     @property
     def measure(self) -> Measure:
-        return measure_of(self.record)
+        return Objective.of(self.record).measure
 
     @property
     def value(self) -> float | None:

@@ -10,19 +10,20 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from offrl.code_hash import short_hash
-from offrl.errors import OffrlError, require_count, unknown_name
-from offrl.files import exclusive
+from offrl.evaluation.objective import ESTIMATE, Objective
 from offrl.pages import number
-from offrl.records import Record, differences, identity, provenance
-from offrl.runs import RunFolder, runs_under
+from offrl.runs.code_hash import short_hash
+from offrl.runs.folder import RunFolder, runs_under
+from offrl.runs.records import Record, differences, identity, provenance
+from offrl.runs.tracking import Callback, Tracker
+from offrl.runtime.errors import OffrlError, require_count, unknown_name
+from offrl.runtime.files import exclusive
+from offrl.runtime.workers import worker_count
 from offrl.study import slurm
 from offrl.study.grid import Job, find_study, plan, read_study
 from offrl.study.local import SCRATCH, LocalPlan
 from offrl.study.report import require_own_outputs, write_report
-from offrl.study.results import ESTIMATE, Comparison, measure_of
-from offrl.tracking import Callback, Tracker
-from offrl.workers import worker_count
+from offrl.study.results import Comparison
 
 EXECUTORS = ("local", "slurm")
 
@@ -157,7 +158,7 @@ def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:
         if failure:
             logger.warning("%s failed: %s", job.label, failure)
             continue
-        result, measure = job.folder.result(), measure_of(job.folder.record())
+        result, measure = job.folder.result(), Objective.of(job.folder.record()).measure
         value = measure.of(result)
         outcome = "trained" if value is None else f"{number(value)} ({measure.unit})"
         if measure == ESTIMATE:

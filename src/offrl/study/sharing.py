@@ -12,8 +12,8 @@ from offrl.data.blocks import ALIGNMENT
 from offrl.data.buffer import on_device
 from offrl.data.dataset import Dataset
 from offrl.data.steps import Steps
-from offrl.errors import OffrlError
-from offrl.files import needing_room
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.files import needing_room
 from offrl.study.grid import Job
 
 

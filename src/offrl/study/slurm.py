@@ -14,9 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from offrl.errors import OffrlError, missing_extra
-from offrl.files import read_json, write_json
-from offrl.runs import RunFolder
+from offrl.runs.folder import RunFolder
+from offrl.runtime.errors import OffrlError, missing_extra
+from offrl.runtime.files import read_json, write_json
 from offrl.study.grid import Job, Resources
 from offrl.study.local import SCRATCH, LocalPlan, record_failure
 from offrl.study.placement import LARGEST_GROUP, Group, grouped

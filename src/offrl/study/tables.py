@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offrl.evaluation.objective import ESTIMATE
 from offrl.pages import interval_text, number
-from offrl.study.results import ESTIMATE, Cell, Comparison
+from offrl.study.results import Cell, Comparison
 from offrl.study.verdicts import Verdict
 
 MEASURED = (

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from offrl.evaluation.objective import ESTIMATE
+from offrl.evaluation.statistics import Estimate, clearly_above, mean_estimate
 from offrl.pages import interval_text, number
-from offrl.statistics import Estimate, clearly_above, mean_estimate
-from offrl.study.results import ESTIMATE, Cell, Comparison
+from offrl.study.results import Cell, Comparison
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from jaxtyping import Array
 
 from offrl.algorithms.base import Metrics, Spec, Trainable
 from offrl.data.buffer import Buffer
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
-LONGEST_SCAN = 25
-"""Short enough that the slowest method returns to the host, to checkpoint, every few seconds."""
+LONGEST_CALL = 25
+"""Updates. Few enough that the slowest method returns to the host every few seconds."""
 
 Numbers = dict[str, Any]
 Series = dict[str, np.ndarray]
@@ -34,9 +34,17 @@ class Member(NamedTuple):
     done: int = 0
 
 
-def scan_length(steps: int) -> int:
-    """Updates per call. It divides `steps`, so one compiled program serves a whole run."""
-    return max(length for length in range(1, LONGEST_SCAN + 1) if steps % length == 0)
+def phase_ends(algorithm: Trainable) -> tuple[int, ...]:
+    return tuple(round(phase.until * algorithm.steps) for phase in algorithm.phases)
+
+
+def calls(algorithm: Trainable, done: int) -> Iterator[tuple[int, int, int]]:
+    """For each call still to come: its phase, the updates before it, and how many it makes."""
+    for phase, end in enumerate(phase_ends(algorithm)):
+        while done < end:
+            count = min(LONGEST_CALL - done % LONGEST_CALL, end - done)
+            yield phase, done, count
+            done += count
 
 
 # It runs once, so optimising it would take longer than it saves.
@@ -45,21 +53,39 @@ def initial_state(algorithm: Trainable, spec: Spec, seed: int | Array) -> Any:
     return algorithm.init(jax.random.fold_in(jax.random.key(seed), 0), spec)
 
 
-@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def scan_updates(
-    form: Trainable, length: int, numbers: Numbers, state: Any, buffer: Buffer, seed: int, done: int
+@partial(jax.jit, static_argnums=(0, 1))
+def update(
+    form: Trainable, phase: int, numbers: Numbers, state: Any, buffer: Any, seed: int, step: int
 ) -> tuple[Any, Metrics]:
-    """Updates `done + 1` to `done + length`. Update n's key comes from the seed and n alone."""
+    """One batch and one gradient step. Its key comes from the seed and the step alone."""
     algorithm = form.model_copy(update=numbers)
-
-    def update(state: Any, step: Array) -> tuple[Any, Metrics]:
-        sample_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
-        return algorithm.update(state, algorithm.sample(buffer, sample_key), update_key)
-
-    return jax.lax.scan(update, state, done + 1 + jnp.arange(length))
+    sample_key, update_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
+    return algorithm.phases[phase].update(state, algorithm.sample(buffer, sample_key), update_key)
 
 
-def opened(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainable, Numbers]:
+@partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+def run_updates(
+    form: Trainable,
+    phase: int,
+    numbers: Numbers,
+    state: Any,
+    buffer: Any,
+    seed: int,
+    done: int,
+    count: int,
+) -> tuple[Any, Metrics]:
+    """Updates `done + 1` to `done + count`, whose metrics are the first `count` of each series."""
+
+    def body(index: Array, carried: tuple[Any, Metrics]) -> tuple[Any, Metrics]:
+        state, metrics = update(form, phase, numbers, carried[0], buffer, seed, done + 1 + index)
+        return state, {name: x.at[index].set(metrics[name]) for name, x in carried[1].items()}
+
+    shapes = update.eval_shape(form, phase, numbers, state, buffer, seed, done)[1]
+    series = {name: jnp.zeros((LONGEST_CALL, *x.shape), x.dtype) for name, x in shapes.items()}
+    return jax.lax.fori_loop(0, count, body, (state, series))
+
+
+def partition(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainable, Numbers]:
     """The method without its real-valued settings, and those, so that one program serves all.
 
     A method keeps them, and is compiled for each value, if it branches on one in Python or has
@@ -70,7 +96,8 @@ def opened(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainable,
     numbers = {name: value for name, value in algorithm if isinstance(value, float)}
     form = algorithm.model_copy(update=dict.fromkeys(numbers))
     try:
-        scan_updates.trace(form, scan_length(algorithm.steps), numbers, state, buffer, 0, 0)
+        for phase in range(len(algorithm.phases)):
+            update.trace(form, phase, numbers, state, buffer, 0, 0)
     except TypeError:
         return algorithm, {}
     return form, numbers
@@ -83,22 +110,22 @@ def updates(
 
     A yielded state is valid only until the next is asked for, since its memory is reused.
     """
-    length, (form, numbers) = scan_length(algorithm.steps), opened(algorithm, state, buffer)
-    for start in range(done, algorithm.steps, length):
-        state, metrics = scan_updates(form, length, numbers, state, buffer, seed, start)
-        yield start + length, state, checked_means(jax.device_get(metrics), start)
+    form, numbers = partition(algorithm, state, buffer)
+    for phase, start, count in calls(algorithm, done):
+        state, series = run_updates(form, phase, numbers, state, buffer, seed, start, count)
+        yield start + count, state, checked_means(jax.device_get(series), start, count)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
-def _scan_together(form: Trainable, length: int, axes: Buffer, *arguments: Any) -> Any:
-    return jax.vmap(partial(scan_updates, form, length), (0, 0, axes, 0, 0))(*arguments)
+def _run_together(form: Trainable, phase: int, axes: Buffer, *arguments: Any) -> Any:
+    return jax.vmap(partial(run_updates, form, phase), (0, 0, axes, 0, None, None))(*arguments)
 
 
-def updates_together(members: Sequence[Member], length: int) -> Iterator[tuple[Any, Series]]:
-    """Train runs of one form under `vmap`, for as long as the caller asks.
+def updates_together(members: Sequence[Member]) -> Iterator[tuple[int, int, Any, Series]]:
+    """Train runs of one form, at one step and with the same phases, under `vmap`.
 
-    Yields all states and each update's metrics, with the run as their first axis. Nothing is ever
-    combined along it, so one run's NaN cannot reach another.
+    Yields each call's start and count, all states, and each update's metrics, with the run as their
+    first axis. Nothing is ever combined along it, so one run's NaN cannot reach another.
     """
 
     def stacked(*leaves: Any) -> Array:
@@ -107,16 +134,15 @@ def updates_together(members: Sequence[Member], length: int) -> Iterator[tuple[A
     def axis(*leaves: Array) -> int | None:
         return None if all(leaf is leaves[0] for leaf in leaves) else 0
 
-    forms, numbers = zip(*(opened(*member[:3]) for member in members), strict=True)
-    _, states, buffers, seeds, done = zip(*members, strict=True)
+    forms, numbers = zip(*(partition(*member[:3]) for member in members), strict=True)
+    algorithms, states, buffers, seeds, done = zip(*members, strict=True)
     axes = jax.tree.map(axis, *buffers)
     buffer = jax.tree.map(lambda *x: x[0] if axis(*x) is None else stacked(*x), *buffers)
     number, state = (jax.tree.map(stacked, *each) for each in (numbers, states))
-    seed, start = jnp.array(seeds), np.array(done, np.int32)
-    while True:
-        state, metrics = _scan_together(forms[0], length, axes, number, state, buffer, seed, start)
-        yield state, jax.device_get(metrics)
-        start = start + length
+    for phase, start, count in calls(algorithms[0], done[0]):
+        given = number, state, buffer, np.array(seeds, np.int32), start, count
+        state, series = _run_together(forms[0], phase, axes, *given)
+        yield start, count, state, jax.device_get(series)
 
 
 def trained(algorithm: Trainable, spec: Spec, buffer: Buffer, seed: int) -> Any:
@@ -125,7 +151,7 @@ def trained(algorithm: Trainable, spec: Spec, buffer: Buffer, seed: int) -> Any:
     return state
 
 
-def checked_means(metrics: Series, done: int) -> dict[str, float]:
+def checked_means(metrics: Series, done: int, count: int) -> dict[str, float]:
     faults = [
         (int(finite.argmin()), name)
         for name, series in metrics.items()
@@ -138,4 +164,4 @@ def checked_means(metrics: Series, done: int) -> dict[str, float]:
             "finite number. Lower the learning rate, or look for extreme values with "
             "`offrl inspect`. No policy was saved."
         )
-    return {name: float(series.mean()) for name, series in metrics.items()}
+    return {name: float(series[:count].mean()) for name, series in metrics.items()}

@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offrl.algorithms.base import Algorithm, Spec
-from offrl.algorithms.following import Follower
-from offrl.algorithms.value import ValueLearner, reward_deviation
-from offrl.data.buffer import Buffer, on_device, returns_to_go, sole_rewards
+from offrl.algorithms.base import Algorithm, HasCritic, Spec
+from offrl.algorithms.conditioning import Statistic, supported_target
+from offrl.algorithms.value.base import reward_std
+from offrl.data.buffer import Buffer, on_device, sole_rewards
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import seen_fingerprints
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
-from offrl.errors import OffrlError
 from offrl.nets.frames import Frames
+from offrl.runtime.errors import OffrlError
 from offrl.training.conditions import logged_conditions
 from offrl.training.value_checks import HeldOutCheck
 
@@ -26,8 +26,9 @@ class Prepared(NamedTuple):
     spec: Spec
     reward_unit: float
     target_return: float | None
-    """For methods that aim for a return: the best in the data, under the reward scheme."""
+    """For methods that aim for a return, under the reward scheme."""
     return_range: tuple[float, float]
+    to_go_range: tuple[float, float]
     goal: list[float] | None
     """For methods that aim for a goal: where the best episode ended."""
     held_out: list[int]
@@ -41,7 +42,7 @@ class Prepared(NamedTuple):
 def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
     if algorithm.needs_episodes:
         data.require_episodes(name)
-    elif isinstance(algorithm, ValueLearner):
+    elif isinstance(algorithm, HasCritic):
         data.require_order()
 
 
@@ -58,8 +59,8 @@ def prepare(
     seen = seen_fingerprints(data, scaling, held_episodes)  # first, while memory is free
     rewards = scheme.relabel(data)
     usable = algorithm.eligible_rows(data, rewards)
-    eligible = usable & ~held
-    if not eligible.any():
+    weights = usable * ~held
+    if not weights.any():
         raise OffrlError(
             f"{data.origin.name}: no step has a known next observation, so there is nothing to "
             "learn from. Add 'next_observations', or use bc."
@@ -71,31 +72,38 @@ def prepare(
     spec = replace(
         Spec.of(scaling, int(data.lengths.max())),
         reward_mean=float(rewards.mean() / unit),
-        reward_deviation=reward_deviation(rewards) / unit,
+        reward_std=reward_std(rewards) / unit,
         return_range=(float(returns.min() / unit), float(returns.max() / unit)),
         terminal_share=float((data.terminals | sole_rewards(data, rewards)).mean()),
-        binary_returns=bool(np.isin(returns_to_go(data, rewards), (0, 1)).all()),
     )
+    conditioning = algorithm.conditioning
     conditions = hindsight = check = None
-    if isinstance(algorithm, Follower) and algorithm.aim == "example":
-        conditions, hindsight = logged_conditions(algorithm, data, rewards, scaling, best)
+    if isinstance(conditioning, Statistic):
+        conditions, hindsight = logged_conditions(conditioning, data, rewards, scaling, best)
         spec = replace(spec, condition_size=conditions.shape[1])
     inputs = algorithm.inputs(spec)
     stack = inputs.stack if isinstance(inputs, Frames) else 1
     steps = steps or on_device(Steps.for_training(data, scaling))
-    buffer = Buffer.build(data, scaling, rewards / unit, eligible, stack, conditions, steps)
-    if isinstance(algorithm, ValueLearner) and (rows := np.flatnonzero(usable & held)).size:
+    single = held if held.any() and not held_episodes.any() else None
+    buffer = Buffer.build(data, scaling, rewards / unit, weights, stack, conditions, steps, single)
+    to_go = np.asarray(buffer.returns_to_go)[: data.steps]
+    is_binary = (np.isclose(to_go, 0) | np.isclose(to_go, 1 / unit)).all()
+    spec = replace(spec, binary_returns=bool(is_binary))
+    if isinstance(algorithm, HasCritic) and (rows := np.flatnonzero(usable * held)).size:
         check = HeldOutCheck.of(algorithm, data, buffer, rows, unit)
 
     last = data.last_rows[best]
     ending = data.states[last if data.next_rows[last] == UNKNOWN else data.next_rows[last]]
+    target = supported_target(returns, data.lengths[trained_on])
+    target = float(returns.max()) if algorithm.supports_best_return else target
     return Prepared(
         buffer=buffer,
         spec=spec,
         reward_unit=unit,
-        target_return=float(returns.max()) if algorithm.aim == "return" else None,
+        target_return=target if conditioning == "return" else None,
         return_range=(float(returns.min()), float(returns.max())),
-        goal=ending.ravel().tolist() if algorithm.aim == "goal" else None,
+        to_go_range=(float(to_go.min()) * unit, float(to_go.max()) * unit),
+        goal=ending.ravel().tolist() if conditioning == "goal" else None,
         held_out=np.flatnonzero(held_episodes).tolist(),
         check=check,
         hindsight=hindsight,

@@ -1,6 +1,6 @@
 """Holding a value learner's estimates against what really happened, in the rewards' own units."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from offrl.algorithms.value import ValueLearner
-from offrl.data.buffer import Buffer, Transitions, sole_rewards
+from offrl.algorithms.base import HasCritic
+from offrl.data.buffer import Buffer, sole_rewards
 from offrl.data.dataset import Dataset
+from offrl.data.segments import Batch
 
 MOST_ROWS, MOST_FRAME_ROWS = 2048, 128
-ROLLOUT_STRIDE = 10
-"""Steps between the estimates that are taken while a policy plays."""
 
 
 def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> np.ndarray:
@@ -25,7 +24,7 @@ def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> 
 
 
 @partial(jax.jit, static_argnums=0)
-def _on_transitions(algorithm: ValueLearner, state: Any, batch: Transitions) -> Any:
+def _on_transitions(algorithm: HasCritic, state: Any, batch: Batch) -> Any:
     with jax.default_matmul_precision("highest"):  # as in acting, so that devices agree
         q = algorithm.q(state, batch.observations, batch.actions)
         target = algorithm.backup(batch, algorithm.next_value(state, batch, jax.random.key(0)))
@@ -33,7 +32,7 @@ def _on_transitions(algorithm: ValueLearner, state: Any, batch: Transitions) -> 
 
 
 @partial(jax.jit, static_argnums=0)
-def _q(algorithm: ValueLearner, state: Any, observations: Any, actions: Any) -> jax.Array:
+def _q(algorithm: HasCritic, state: Any, observations: Any, actions: Any) -> jax.Array:
     with jax.default_matmul_precision("highest"):
         return algorithm.q(state, observations, actions)
 
@@ -42,14 +41,14 @@ def _q(algorithm: ValueLearner, state: Any, observations: Any, actions: Any) -> 
 class HeldOutCheck:
     """On logged steps that training never sees."""
 
-    algorithm: ValueLearner
-    batch: Transitions
+    algorithm: HasCritic
+    batch: Batch
     logged_return: float
     unit: float
 
     @classmethod
     def of(
-        cls, algorithm: ValueLearner, data: Dataset, buffer: Buffer, rows: np.ndarray, unit: float
+        cls, algorithm: HasCritic, data: Dataset, buffer: Buffer, rows: np.ndarray, unit: float
     ) -> "HeldOutCheck":
         most = MOST_FRAME_ROWS if data.has_frames else MOST_ROWS
         rows = np.random.default_rng(0).permutation(rows)[:most]
@@ -61,7 +60,7 @@ class HeldOutCheck:
             first, last = ends[stretch - 1] + 1 if stretch else 0, ends[stretch]
             to_go = discounted_to_go(rewards[first : last + 1], algorithm.discount, is_ending[last])
             returns += list(to_go[rows[stretch_of == stretch] - first])
-        batch = jax.jit(Buffer.transitions_at)(buffer, rows)
+        batch = jax.jit(Buffer.at)(buffer, rows)
         return cls(algorithm, batch, float(np.mean(returns)), unit / algorithm.reward_factor)
 
     def __call__(self, state: Any) -> dict[str, float]:
@@ -70,31 +69,28 @@ class HeldOutCheck:
         return {name: float(value) * self.unit for name, value in found.items()}
 
 
-@dataclass
+@dataclass(frozen=True)
 class RolloutCheck:
     """On the policy's own episodes. A better policy than the logs' may rightly expect more."""
 
-    algorithm: ValueLearner
+    algorithm: HasCritic
     state: Any
     unit: float
-    estimates: list[list[np.ndarray]] = field(default_factory=list)
-    """For each group of episodes that was played together, at each stride."""
+    stride: int = 10
+    """Steps between the estimates that are taken while a policy plays."""
 
-    def watch(self, step: int, observations: np.ndarray, actions: np.ndarray) -> None:
-        if step == 0:
-            self.estimates.append([])
-        if step % ROLLOUT_STRIDE == 0:
-            self.estimates[-1].append(
-                np.asarray(_q(self.algorithm, self.state, observations, actions))
-            )
+    def q(self, history: Batch) -> np.ndarray:
+        newest = history.observations[:, -1], history.actions[:, -1]
+        return np.asarray(_q(self.algorithm, self.state, *newest))
 
-    def against(self, earned: list[np.ndarray], terminated: list[bool]) -> dict[str, float]:
+    def against(self, episodes: list[tuple[np.ndarray, np.ndarray, bool]]) -> dict[str, float]:
+        """Each episode is its estimates, its rewards, and whether it terminated."""
         algorithm = self.algorithm
         pairs: list[tuple[float, float]] = []
-        by_episode = (column for group in self.estimates for column in np.transpose(group))
-        for q, rewards, ended in zip(by_episode, earned, terminated, strict=True):
-            shaped = algorithm.shaped(rewards / self.unit)
-            real = discounted_to_go(shaped, algorithm.discount, ended)[::ROLLOUT_STRIDE]
-            pairs += zip(q, real, strict=False)
+        for q, rewards, ended in episodes:
+            real = discounted_to_go(
+                algorithm.shaped(rewards / self.unit), algorithm.discount, ended
+            )
+            pairs += zip(q, real[:: self.stride], strict=True)
         q, real = np.mean(pairs, axis=0) * self.unit / algorithm.reward_factor
         return {"rollout_q": float(q), "rollout_return": float(real)}

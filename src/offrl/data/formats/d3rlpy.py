@@ -8,8 +8,8 @@ import numpy as np
 from offrl.data.boundaries import offsets_of
 from offrl.data.columns import as_flags, as_numbers, as_scalars, require_rows
 from offrl.data.dataset import Dataset, Episode, from_rows
-from offrl.data.formats.hdf5 import read_array
-from offrl.errors import OffrlError, prefixed
+from offrl.data.formats.hdf5 import names, read_array
+from offrl.runtime.errors import OffrlError, prefixed
 
 LATE_NOTE = (
     "As in all files from before d3rlpy 1, each reward was stored a row after its action, and an "
@@ -22,20 +22,25 @@ UNVERSIONED_NOTE = (
 
 
 def recognises(file: h5py.File) -> bool:
-    return "discrete_action" in file or "num_episodes" in file
+    return not {"discrete_action", "num_episodes"}.isdisjoint(names(file))
 
 
 def read(file: h5py.File) -> Dataset:
-    return _read_version_2(file) if "num_episodes" in file else _read_version_1(file)
+    keys = set(names(file))
+    return (_read_version_2 if "num_episodes" in keys else _read_version_1)(file, keys)
 
 
-def _read_version_1(file: h5py.File) -> Dataset:
+def _number(file: h5py.File, key: str) -> float:
+    return as_scalars(key, read_array(file, key).reshape(1, -1))[0]
+
+
+def _read_version_1(file: h5py.File, keys: set[str]) -> Dataset:
     rewards = as_scalars("rewards", read_array(file, "rewards"))
     observations = as_numbers("observations", read_array(file, "observations"))
     actions = as_numbers("actions", read_array(file, "actions"))
     terminals = as_flags("terminals", read_array(file, "terminals"))
     ends = terminals
-    if "episode_terminals" in file:
+    if "episode_terminals" in keys:
         ends = as_flags("episode_terminals", read_array(file, "episode_terminals"))
     require_rows(
         len(rewards),
@@ -44,35 +49,32 @@ def _read_version_1(file: h5py.File) -> Dataset:
         terminals=terminals,
         episode_terminals=ends,
     )
-    discrete, offsets = bool(read_array(file, "discrete_action")), offsets_of(ends)
+    discrete, offsets = bool(_number(file, "discrete_action")), offsets_of(ends)
     terminals &= ends  # it may mark the row before the last too
-    if "version" in file or len(rewards) == 0 or rewards[offsets[:-1]].any():
+    if "version" in keys or len(rewards) == 0 or rewards[offsets[:-1]].any():
         data = from_rows(
             observations, actions, rewards, terminals, ends & ~terminals, discrete=discrete
         )
-        return data if "version" in file else replace(data, notes=(*data.notes, UNVERSIONED_NOTE))
+        return data if "version" in keys else replace(data, notes=(*data.notes, UNVERSIONED_NOTE))
     rows = np.delete(np.arange(len(rewards)), offsets[1:] - 1)
     outcomes = (each[rows + 1] for each in (rewards, terminals, ends & ~terminals, observations))
     data = from_rows(observations[rows], actions[rows], *outcomes, discrete=discrete)
     return replace(data, notes=(LATE_NOTE, *data.notes))
 
 
-def _read_version_2(file: h5py.File) -> Dataset:
+def _read_version_2(file: h5py.File, keys: set[str]) -> Dataset:
     episodes, whole_numbers = [], True
-    for number in range(int(read_array(file, "num_episodes"))):
+    for number in range(int(_number(file, "num_episodes"))):
         with prefixed(f"episode {number}"):
-            if f"observations_{number}_0" in file:
+            if f"observations_{number}_0" in keys:
                 raise OffrlError("tuple observations are not read. Join them into one array.")
-            observations, actions, rewards, terminated = (
+            seen, actions, rewards = (
                 read_array(file, f"{key}_{number}")
-                for key in ("observations", "actions", "rewards", "terminated")
+                for key in ("observations", "actions", "rewards")
             )
+            end = bool(_number(file, f"terminated_{number}"))
+            episodes.append(Episode.checked(seen, actions, rewards, terminated=end, truncated=True))
             whole_numbers &= np.issubdtype(actions.dtype, np.integer) and actions[:1].size == 1
-            episodes.append(
-                Episode.checked(
-                    observations, actions, rewards, terminated=bool(terminated), truncated=True
-                )
-            )
     # Version 2 stores no action type, so the array's type is all that declares one.
     data = Dataset.from_episodes(episodes, discrete=whole_numbers)
     if len(data.states) > data.steps:

@@ -7,10 +7,10 @@ import h5py
 import numpy as np
 
 from offrl.data.dataset import Dataset, Origin, from_rows
-from offrl.data.formats.hdf5 import loaded_size, member, read_array
+from offrl.data.formats.hdf5 import loaded_size, member, names, read_array
 from offrl.data.order import later_twins
-from offrl.errors import OffrlError
-from offrl.memory import ROOM_FOR_DATA, require_memory
+from offrl.runtime.errors import OffrlError
+from offrl.runtime.memory import ROOM_FOR_DATA, require_memory
 
 # The closest Gymnasium environments: -v5 changes rewards, and Walker2d's friction.
 LOCOMOTION = {
@@ -33,10 +33,11 @@ _NAME = re.compile(rf"({'|'.join(LOCOMOTION)})-({'|'.join(QUALITIES)})-v\d(?!\d)
 
 
 def read(file: h5py.File, name: str) -> Dataset:
-    stored = [member(file, key) for key in (*NEEDED, *OPTIONAL) if key in file]
+    present = names(file)
+    stored = [member(file, key) for key in (*NEEDED, *OPTIONAL) if key in present]
     size = sum(loaded_size(each) for each in stored if isinstance(each, h5py.Dataset))
     require_memory("reading it", ROOM_FOR_DATA * size, "Use a part of the data.")
-    return from_columns(lambda key: read_array(file, key), file, name)
+    return from_columns(lambda key: read_array(file, key), present, name)
 
 
 def next_key(present: Collection[object]) -> str | None:

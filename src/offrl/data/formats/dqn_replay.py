@@ -7,9 +7,9 @@ which pad its first stack. A game's 50 checkpoints hold 350 GB, so only a part i
 import gzip
 import math
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import IO, Any
@@ -19,9 +19,9 @@ import numpy as np
 from offrl.data.blocks import aligned_empty
 from offrl.data.columns import as_flags, as_scalars, require_rows, require_size, size_as_numbers
 from offrl.data.dataset import Dataset, Origin
-from offrl.data.formats.npz import array_header
+from offrl.data.formats.npz import STREAM_ERRORS, array_header
 from offrl.data.frames import ATARI_SHAPE
-from offrl.errors import OffrlError, prefixed
+from offrl.runtime.errors import OffrlError, prefixed, restated
 
 DEFAULT_STEPS = 500_000
 """The 1% that the Decision Transformer papers use."""
@@ -30,6 +30,7 @@ _NOTES = (
     "The logged rewards are clipped to ±1, and target returns are counted so. Scores are not.",
     "The data was played with sticky actions. As in the papers, evaluation has none.",
 )
+_reading = partial(restated, "cut short, or not a gzipped array of numbers", *STREAM_ERRORS)
 
 
 def checkpoints(path: Path) -> list[Path]:
@@ -92,14 +93,11 @@ def _opened(file: Path) -> Iterator[tuple[IO[bytes], tuple[int, ...], np.dtype]]
     with prefixed(file.name):
         if not file.is_file():
             raise OffrlError("this file of the checkpoint is missing.")
-        try:
-            stream: Any
-            with gzip.open(file) as stream:
-                yield stream, *array_header(stream)
-        except OffrlError:
-            raise
-        except (gzip.BadGzipFile, zlib.error, EOFError, ValueError) as error:
-            raise OffrlError(f"cut short, or not a gzipped array of numbers ({error}).") from error
+        stream: Any
+        with gzip.open(file) as stream:
+            with _reading():
+                shape, dtype = array_header(stream)
+            yield stream, shape, dtype
 
 
 def _column(frames_file: Path, name: str) -> np.ndarray:
@@ -108,7 +106,8 @@ def _column(frames_file: Path, name: str) -> np.ndarray:
     with _opened(file) as (stream, shape, dtype):
         require_size(name, size_as_numbers(shape, dtype))
         size = math.prod(shape) * dtype.itemsize
-        values = np.frombuffer(stream.read(size), dtype).reshape(shape or 1)
+        with _reading():
+            values = np.frombuffer(stream.read(size), dtype).reshape(shape or 1)
         return as_flags(name, values) if name == "terminal" else as_scalars(name, values)
 
 
@@ -129,9 +128,10 @@ def _episodes(file: Path, spans: list[tuple[int, int]]) -> Iterator[tuple[int, n
             raise OffrlError(f"its frames are {dtype} of shape {shape[1:]}, not 84 × 84 bytes.")
         first, size = stream.tell(), ATARI_SHAPE[0] * ATARI_SHAPE[1]
         for start, stop in spans:
-            stream.seek(first + start * size)
-            frames = np.frombuffer(stream.read((stop - start) * size), np.uint8)
-            frames = frames.reshape(stop - start, *ATARI_SHAPE)
+            with _reading():
+                stream.seek(first + start * size)
+                frames = np.frombuffer(stream.read((stop - start) * size), np.uint8)
+                frames = frames.reshape(stop - start, *ATARI_SHAPE)
             blank = int(frames[:8].any(axis=(1, 2)).argmax())
             if blank or start:  # else it began in the checkpoint before
                 yield stop, frames[blank:]

@@ -1,15 +1,15 @@
 """Minari folders, read directly: Minari's own loader can run code that the metadata names."""
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
+from pydantic import BaseModel, Json, ValidationError
 
 from offrl.data.blocks import aligned_empty
 from offrl.data.columns import (
@@ -22,23 +22,71 @@ from offrl.data.columns import (
 )
 from offrl.data.dataset import UNKNOWN, Dataset, Episode, Origin
 from offrl.data.formats import npz
-from offrl.data.formats.hdf5 import member, open_hdf5, read_array
+from offrl.data.formats.hdf5 import member, names, open_hdf5, read_array
 from offrl.data.formats.minari_writing import LINKS_FILE, TABLE_ROWS_FILE
 from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
-from offrl.errors import OffrlError, prefixed, printable
-from offrl.files import read_json
+from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable, restated
+from offrl.runtime.files import read_json
 
 PASSIVE_WRAPPERS = ("DataCollector", "RecordEpisodeStatistics", "RecordVideo", "TimeLimit")
 STANDARD_ATARI = {"frame_skip": 4, "screen_size": 84, "terminal_on_life_loss": False}
 """The arguments of AtariPreprocessing with which we apply it ourselves."""
 
-Space = dict[str, Any]
 MANY_STEPS = 2_000_000
 BYTES_PER_ROW = 200
 """At least, while an Arrow or Parquet episode is read."""
+_TABLE_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError
+_DAMAGED = "is missing or damaged. Import the table again"
 
 ReadColumn = Callable[..., np.ndarray]
 """Reads one episode's array, given its path: a column's name, then any Dict or Tuple keys."""
+
+
+class Space(BaseModel):
+    type: str
+    dtype: str | None = None
+    shape: tuple[int, ...] = ()
+    subspaces: "dict[str, Space] | list[Space]" = []
+
+
+class _Wrapper(BaseModel):  # type: ignore[no-redef]  # the plugin adds its own kwargs
+    name: str
+    kwargs: dict[str, Any] | None = None
+
+    def matters(self) -> bool:
+        if self.name == "AtariPreprocessing":
+            return not STANDARD_ATARI.items() <= (self.kwargs or {}).items()
+        return self.name not in PASSIVE_WRAPPERS
+
+
+class _EnvSpec(BaseModel):  # type: ignore[no-redef]  # the plugin adds its own kwargs
+    id: str | None = None
+    max_episode_steps: int | None = None
+    kwargs: dict[str, Any] | None = None
+    additional_wrappers: list[_Wrapper] | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return {"id": self.id, "max_episode_steps": self.max_episode_steps} | (self.kwargs or {})
+
+
+class _Metadata(BaseModel):
+    observation_space: Json[Space]
+    action_space: Json[Space]
+    total_episodes: int
+    total_steps: int = 0
+    data_format: Literal["hdf5", "arrow", "parquet"] = "hdf5"
+    dataset_id: str = ""
+    env_spec: Json[_EnvSpec] = _EnvSpec()
+    eval_env_spec: Json[_EnvSpec] = _EnvSpec()
+    ref_min_score: float = math.nan
+    ref_max_score: float = math.nan
+    ref_source: str = "the dataset"
+    target_episodes: tuple[int, ...] = ()
+    endless: bool = False
+    has_links: bool = False
+    import_notes: tuple[str, ...] = ()
+    observation_names: tuple[str, ...] = ()
+    action_names: tuple[str, ...] = ()
 
 
 def data_folder(path: Path) -> Path | None:
@@ -48,28 +96,25 @@ def data_folder(path: Path) -> Path | None:
     return next((each for each in candidates if (each / "metadata.json").is_file()), None)
 
 
-def read(folder: Path) -> Dataset:
-    metadata = read_json(folder / "metadata.json")
+def _metadata(file: Path) -> _Metadata:
+    if isinstance(stored := read_json(file), dict):
+        stored = {key: value for key, value in stored.items() if value not in (None, "")}
     try:
-        observed, acted = (json.loads(metadata[f"{k}_space"]) for k in ("observation", "action"))
-        parts = dict(_leaves(observed))
-        discrete = acted["type"] == "Discrete"
-        origin = _origin(metadata, folder, keys=() if () in parts else tuple(parts))
-        count = int(metadata["total_episodes"])
-        steps = int(metadata.get("total_steps", 0))
-        store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
-    except OffrlError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise OffrlError(
-            f"metadata.json is not Minari's, or lacks a space or a count ({error!r})."
-        ) from error
-    if not discrete and acted["type"] != "Box":
-        raise OffrlError(f"{acted['type']} actions are not supported, only Box and Discrete.")
+        return _Metadata.model_validate(stored)
+    except ValidationError as error:
+        problem = invalid_values("key", error, _Metadata.model_fields)
+        raise OffrlError(f"metadata.json is not Minari's. {str(problem)[:300]}") from None
 
-    storage = metadata.get("data_format", "hdf5")
-    if storage not in ("hdf5", "arrow", "parquet"):
-        raise OffrlError(f"data_format is {storage!r}; Minari's are hdf5, arrow and parquet.")
+
+def read(folder: Path) -> Dataset:
+    metadata = _metadata(folder / "metadata.json")
+    observed, acted = metadata.observation_space, metadata.action_space
+    parts, discrete = dict(_leaves(observed)), acted.type == "Discrete"
+    if not discrete and acted.type != "Box":
+        raise OffrlError(f"{acted.type} actions are not supported, only Box and Discrete.")
+    origin = _origin(metadata, folder, keys=() if () in parts else tuple(parts))
+    count, steps, storage = metadata.total_episodes, metadata.total_steps, metadata.data_format
+    store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
     stored = _hdf5_episodes(folder) if storage == "hdf5" else _table_episodes(folder, storage)
     episodes, early_flags = {}, []
     for number, column in stored:
@@ -87,10 +132,10 @@ def read(folder: Path) -> Dataset:
     if store:
         data = replace(data, states=store.states(len(data.states)))
     terminals = np.concatenate(early_flags)
-    notes = [str(note) for note in metadata.get("import_notes") or ()]
+    notes = list(metadata.import_notes)
     if origin.observation_names:
         data = _as_imported(data, origin, folder / TABLE_ROWS_FILE)
-        data = _relinked(data, folder / LINKS_FILE) if metadata.get("has_links") else data
+        data = _relinked(data, folder / LINKS_FILE) if metadata.has_links else data
     elif short := [
         n for n, each in episodes.items() if len(each.observations) == len(each.rewards)
     ]:
@@ -108,10 +153,8 @@ def read(folder: Path) -> Dataset:
 
 def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
     """With the table's row numbers, and without the final observations that it never had."""
-    try:
+    with restated(f"{file.name} {_DAMAGED}", *npz.STREAM_ERRORS):
         numbers = np.load(file).astype(np.int64)
-    except (OSError, ValueError, EOFError) as error:
-        raise OffrlError(f"{file.name} is missing or damaged. Import the table again.") from error
     named = len(origin.observation_names), len(origin.action_names), numbers.shape
     if named != (data.states[0].size, data.actions[0].size, (data.steps + data.episodes,)):
         raise OffrlError("its column names or row numbers do not fit its arrays. Import it again.")
@@ -128,15 +171,13 @@ def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
 
 def _relinked(data: Dataset, file: Path) -> Dataset:
     assert data.table_rows is not None
-    try:
-        with npz.opened(file) as (_, column):
-            next_rows, later, rows = map(column, ("next_rows", "states", "rows"))
-        states = np.concatenate([data.observations, later])
-        is_known = np.isin(next_rows, np.arange(UNKNOWN, len(states)))
-        if is_known.shape != (data.steps,) or not is_known.all() or len(rows) != len(later):
-            raise ValueError
-    except (OSError, ValueError) as error:
-        raise OffrlError(f"{file.name} is missing or damaged. Import the table again.") from error
+    with prefixed(f"{file.name} {_DAMAGED}"), npz.opened(file) as (_, column):
+        next_rows, later, rows = map(column, ("next_rows", "states", "rows"))
+        shapes = (data.steps,), (rows.size, *data.states.shape[1:]), (rows.size,)
+        is_known = np.isin(next_rows, np.arange(UNKNOWN, data.steps + rows.size))
+        if (next_rows.shape, later.shape, rows.shape) != shapes or not is_known.all():
+            raise OffrlError("its rows are not the dataset's.")
+    states = np.concatenate([data.observations, later])
     rows = np.append(data.table_rows[: data.steps], rows)
     return replace(data, states=states, next_rows=next_rows.astype(np.int64), table_rows=rows)
 
@@ -171,20 +212,17 @@ class _StateStore:
 
 def _is_image(space: Space) -> bool:
     """A frame, or anything else that Minari may have stored as JPEG."""
-    shape = tuple(space.get("shape", ()))
+    shape = space.shape
     is_picture = len(shape) >= 2 and min(shape[:2]) >= 32 and shape[2:] in ((), (3,))
-    return space.get("dtype") == "uint8" and (is_picture or is_frame(shape, np.uint8))
+    return space.dtype == "uint8" and (is_picture or is_frame(shape, np.uint8))
 
 
 def _leaves(space: Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Space]]:
     """The arrays in an observation space, in the space's own order."""
-    if space["type"] == "Dict":
-        for key, part in space["subspaces"].items():
-            yield from _leaves(part, (*path, key))
-    elif space["type"] == "Tuple":
-        for index, part in enumerate(space["subspaces"]):
-            yield from _leaves(part, (*path, f"_index_{index}"))
-    elif space["type"] == "Text":
+    if inner := space.subspaces:
+        for key, part in inner.items() if isinstance(inner, dict) else enumerate(inner):
+            yield from _leaves(part, (*path, key if isinstance(key, str) else f"_index_{key}"))
+    elif space.type == "Text":
         raise OffrlError("Text observations are not supported.")
     elif path and _is_image(space):
         raise OffrlError(f"{'/'.join(path)!r} is an image, which must be the whole observation.")
@@ -217,9 +255,9 @@ def _episode(
 
 def _shaped(name: str, stored: np.ndarray, space: Space) -> np.ndarray:
     if _is_image(space) and len(stored):
-        return _images(stored, tuple(space["shape"]))
+        return _images(stored, space.shape)
     array = as_numbers(name, stored)
-    shape = tuple(space.get("shape") or flatten(array).shape[1:])
+    shape = space.shape or flatten(array).shape[1:]
     if flatten(array).shape[1] != np.prod(shape):
         raise OffrlError(f"{name!r} has shape {array.shape[1:]}, but its space says {shape}.")
     return array.reshape(len(array), *shape)
@@ -238,7 +276,7 @@ def _images(stored: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 def _hdf5_episodes(folder: Path) -> Iterator[tuple[int, ReadColumn]]:
     with open_hdf5(folder / "main_data.hdf5") as file:
-        suffixes = (name.removeprefix("episode_") for name in file)
+        suffixes = (name.removeprefix("episode_") for name in names(file))
         for number in sorted(int(suffix) for suffix in suffixes if suffix.isdecimal()):
             yield number, partial(read_array, member(file, f"episode_{number}"))
 
@@ -247,68 +285,63 @@ def _table_episodes(folder: Path, storage: str) -> Iterator[tuple[int, ReadColum
     scan = pl.scan_ipc if storage == "arrow" else pl.scan_parquet
     for number in sorted(int(each.name) for each in folder.iterdir() if each.name.isdecimal()):
         paths = sorted((folder / str(number)).glob(f"[!._]*.{storage}"))
-        try:
+        damaged = f"episode {number} is missing, cut short or damaged"
+        with restated(damaged, *_TABLE_ERRORS):
             stored = pl.concat([scan(path.read_bytes()) for path in paths])
             rows = stored.select(pl.len()).collect().item()  # from the headers alone
-            require_size(f"episode {number}, of {rows:,} rows,", rows * BYTES_PER_ROW)
+        require_size(f"episode {number}, of {rows:,} rows,", rows * BYTES_PER_ROW)
+        with restated(damaged, *_TABLE_ERRORS):
             table = stored.collect()
-        except OffrlError:
-            raise
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError) as e:
-            raise OffrlError(f"episode {number} is missing, cut short or damaged ({e}).") from e
         yield number, partial(_table_column, table)
 
 
 def _table_column(table: pl.DataFrame, name: str, *keys: str) -> np.ndarray:
-    try:
+    with restated(f"{'/'.join((name, *keys))!r} is missing", pl.exceptions.PolarsError):
         series = table[name]
         for key in keys:
             series = series.struct.field(key.removeprefix("_index_"))
-    except pl.exceptions.PolarsError as error:
-        raise OffrlError(f"{'/'.join((name, *keys))!r} is missing.") from error
     # Every column has a row for the final observation; in the others that row is padding.
     return series.to_numpy() if name == "observations" else series.to_numpy()[:-1]
 
 
-def _origin(metadata: dict[str, Any], folder: Path, keys: tuple[tuple[str, ...], ...]) -> Origin:
-    collected = json.loads(metadata.get("env_spec") or "{}")
-    evaluated = json.loads(metadata.get("eval_env_spec") or "{}") or collected
-    notes, kwargs = [], dict(evaluated.get("kwargs") or {})
-    if maze := _unmirrored(kwargs.get("maze_map"), _env_settings(collected).get("maze_map")):
-        evaluated = evaluated | {"kwargs": kwargs | {"maze_map": maze}}
+def _origin(metadata: _Metadata, folder: Path, keys: tuple[tuple[str, ...], ...]) -> Origin:
+    collected = metadata.env_spec
+    evaluated = metadata.eval_env_spec if metadata.eval_env_spec.id else collected
+    notes, kwargs, before = [], dict(evaluated.kwargs or {}), collected.settings()
+    if maze := _unmirrored(kwargs.get("maze_map"), before.get("maze_map")):
+        kwargs["maze_map"] = maze
         notes.append(
             "The evaluation maze that the data names is a mirror image of the maze that it was "
             "collected in. It is turned back, with its start and goal."
         )
-    before, after = _env_settings(collected), _env_settings(evaluated)
+    after = evaluated.settings() | kwargs
     notes += [
         f"The data was collected with {key} = {before.get(key)!r}; "
         f"its evaluation environment has {after.get(key)!r}."
         for key in sorted(before.keys() | after.keys())
-        if collected and before.get(key) != after.get(key)
+        if collected.id and before.get(key) != after.get(key)
     ]
-    named = evaluated.get("additional_wrappers") or ()
-    if wrappers := tuple(str(each["name"]) for each in named if not _is_expected(each)):
+    if wrappers := tuple(x.name for x in evaluated.additional_wrappers or () if x.matters()):
         notes.append(f"The data names wrappers that are not applied: {', '.join(wrappers)}.")
-    low, high = metadata.get("ref_min_score"), metadata.get("ref_max_score")
-    references, targets = None, metadata.get("target_episodes") or ()
-    if low is not None and high is not None and -np.inf < float(low) < float(high) < np.inf:
-        references = float(low), float(high)
+    low, high = metadata.ref_min_score, metadata.ref_max_score
+    references = (low, high) if -np.inf < low < high < np.inf else None
+    with restated("metadata.json names a target episode that it does not count", IndexError):
+        targets = tuple(range(metadata.total_episodes)[n] for n in metadata.target_episodes)
     return Origin(
-        name=printable(str(metadata.get("dataset_id") or folder.resolve().parent.name)),
-        env=evaluated.get("id"),
-        env_kwargs=dict(evaluated.get("kwargs") or {}),
-        max_episode_steps=evaluated.get("max_episode_steps"),
+        name=printable(metadata.dataset_id or folder.resolve().parent.name),
+        env=evaluated.id,
+        env_kwargs=kwargs,
+        max_episode_steps=evaluated.max_episode_steps,
         reference_returns=references,
-        reference_source=str(metadata.get("ref_source") or "the dataset") if references else None,
-        describes_env=bool(evaluated or references),
+        reference_source=metadata.ref_source if references else None,
+        describes_env=bool(evaluated.model_fields_set or references),
         observation_keys=keys,
         wrappers=wrappers,
         env_notes=tuple(notes),
-        endless=bool(metadata.get("endless")),
-        observation_names=tuple(map(str, metadata.get("observation_names") or ())),
-        action_names=tuple(map(str, metadata.get("action_names") or ())),
-        targets=tuple(range(int(metadata["total_episodes"]))[n] for n in targets),
+        endless=metadata.endless,
+        observation_names=metadata.observation_names,
+        action_names=metadata.action_names,
+        targets=targets,
     )
 
 
@@ -322,13 +355,3 @@ def _unmirrored(maze: Any, collected: Any) -> list[list[Any]] | None:
     )
     fitting = next((each for each in flips if np.array_equal(each == 1, walls)), cells)
     return None if fitting is cells else fitting.tolist()
-
-
-def _is_expected(wrapper: dict[str, Any]) -> bool:
-    if wrapper["name"] == "AtariPreprocessing":
-        return STANDARD_ATARI.items() <= (wrapper.get("kwargs") or {}).items()
-    return wrapper["name"] in PASSIVE_WRAPPERS
-
-
-def _env_settings(spec: dict[str, Any]) -> dict[str, Any]:
-    return {key: spec.get(key) for key in ("id", "max_episode_steps")} | (spec.get("kwargs") or {})

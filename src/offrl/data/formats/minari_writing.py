@@ -13,7 +13,7 @@ import numpy as np
 
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.frames import is_frame
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 MINARI_VERSION = "0.5.3"
 """The layout has not changed since, and Minari refuses versions later than its own."""

@@ -4,7 +4,9 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import IO
 
 import numpy as np
@@ -19,7 +21,13 @@ from offrl.data.columns import (
 )
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d4rl
-from offrl.errors import OffrlError
+from offrl.runtime.errors import restated
+
+STREAM_ERRORS = OSError, EOFError, zlib.error, ValueError, SyntaxError, TokenError
+"""Of unpacking a damaged stream, and of NumPy's reading of its header."""
+_DAMAGED = "not a whole .npz file of plain arrays; pickled objects are never loaded"
+# zipfile raises RuntimeError for a password, or a compression that it does not know.
+_reading = partial(restated, _DAMAGED, zipfile.BadZipFile, RuntimeError, *STREAM_ERRORS)
 
 
 def array_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
@@ -33,25 +41,21 @@ def array_header(stream: IO[bytes]) -> tuple[tuple[int, ...], np.dtype]:
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], np.ndarray]]]:
     """The keys, and a function that reads an array once its header shows that it fits in memory."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    with _reading():
+        archive = zipfile.ZipFile(path)
+    members = {name.removesuffix(".npy"): name for name in archive.namelist()}
 
-            def column(key: str) -> np.ndarray:
-                if key not in members:
-                    raise missing_key(key, members)
-                with archive.open(members[key]) as stream:
-                    require_size(key, size_as_numbers(*array_header(stream)))
-                    stream.seek(0)
-                    return np.lib.format.read_array(stream, allow_pickle=False)
+    def column(key: str) -> np.ndarray:
+        if key not in members:
+            raise missing_key(key, members)
+        with _reading(), archive.open(members[key]) as stream:
+            shape, dtype = array_header(stream)
+        require_size(key, size_as_numbers(shape, dtype))
+        with _reading(), archive.open(members[key]) as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
 
-            yield list(members), column
-    except OffrlError:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise OffrlError(
-            f"not a whole .npz file of plain arrays; pickled objects are never loaded ({error})."
-        ) from error
+    with archive:
+        yield list(members), column
 
 
 def read(path: Path) -> Dataset:

@@ -8,7 +8,7 @@ import numpy as np
 from offrl.data.columns import as_numbers, missing_key, require_rows
 from offrl.data.dataset import Dataset
 from offrl.data.formats import d4rl, unpickling
-from offrl.errors import OffrlError, prefixed
+from offrl.runtime.errors import OffrlError, prefixed, restated
 
 SPELLINGS = {
     "observations": ("observations", "observation"),
@@ -57,10 +57,8 @@ def _columns(episode: dict[Any, Any], allowance: list[int]) -> dict[str, np.ndar
 def _unpacked(values: Any, allowance: list[int], depth: int = 0) -> Any:
     """Nested lists with their arrays made real, while the file's size can account for them."""
     is_list = isinstance(values, list | tuple)
-    try:
+    with restated("an array cannot be read", TypeError, ValueError):
         array = None if is_list else np.asarray(values)
-    except (TypeError, ValueError) as error:
-        raise OffrlError(f"an array cannot be read: {error}") from error
     allowance[0] -= 1 if array is None else max(array.size, 1)
     if allowance[0] < 0 or depth > 8:
         raise OffrlError("it unpacks to more than 8 values per byte, or 8 levels of lists.")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError, restated
 
 
 class _Type:
@@ -75,10 +75,6 @@ class _Unpickler(pickle.Unpickler):
 
 def load(path: Path) -> Any:
     """The pickle's lists and dicts. Arrays come as objects that `np.asarray` converts."""
-    with path.open("rb") as file:
-        try:
-            return _Unpickler(file, encoding="latin-1").load()
-        except (OffrlError, OSError):
-            raise
-        except Exception as error:  # damaged pickles raise nearly anything
-            raise OffrlError(f"not a whole pickle of arrays ({error!r}).") from error
+    # Damaged pickles raise nearly anything.
+    with path.open("rb") as file, restated("not a whole pickle of arrays", Exception):
+        return _Unpickler(file, encoding="latin-1").load()

@@ -13,9 +13,9 @@ from offrl.data.order import later_twins
 from offrl.data.tables import times
 from offrl.data.tables.expression import Expression
 from offrl.data.tables.numbers import as_columns
-from offrl.data.tables.table import ENCODING_HINT, UNREADABLE, Table, named, table_rows
+from offrl.data.tables.table import ENCODING_HINT, UNREADABLE, Table, converted, named, table_rows
 from offrl.data.tables.unused import Unused, plain_role
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 Named = dict[str, np.ndarray]
 
@@ -191,7 +191,7 @@ def _observations(table: Table, options: Options, taken: set[int]) -> tuple[list
 def _id_column(name: str, column: pl.Series, rows: pl.Series) -> pl.Series:
     if column.null_count():
         raise OffrlError(f"{name!r} is missing in {table_rows(rows.filter(column.is_null()))}.")
-    text = column.cast(pl.String)
+    text = converted(name, column)
     if text.str.contains(UNREADABLE, literal=True).any():
         raise OffrlError(f"{name!r} has characters that cannot be read. {ENCODING_HINT}")
     whole = text.str.replace(r"[.,]0$|^0\d.*", "").cast(pl.Int64, strict=False)

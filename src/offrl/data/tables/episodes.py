@@ -6,7 +6,7 @@ import numpy as np
 
 from offrl.data.boundaries import offsets_of
 from offrl.data.tables.table import table_rows
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 PIECE_STEPS = 200
 LONGEST_UNCUT, LONGEST_DECLARED = 1000, 10_000

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from offrl.errors import OffrlError, unknown_name
+from offrl.runtime.errors import OffrlError, unknown_name
 
 LONGEST = 1000
 FUNCTIONS: dict[str, tuple[int, Callable[..., Any]]] = {
@@ -56,10 +56,12 @@ class Expression:
         self.columns: list[str] = []
         self.role, self.is_column, self.has_pi = role, False, has_pi
         try:
-            self._compute = self._compiled(ast.parse(source.strip(), mode="eval").body)
-        except OffrlError:
-            raise
-        except (SyntaxError, ValueError, RecursionError, MemoryError, OverflowError):
+            tree = ast.parse(source.strip(), mode="eval")
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise self._not_arithmetic(text) from None
+        try:
+            self._compute = self._compiled(tree.body)
+        except (RecursionError, OverflowError):  # too deep, or a number that no double holds
             raise self._not_arithmetic(text) from None
 
     @classmethod

@@ -5,7 +5,6 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import polars as pl
 from pydantic import ValidationError
 
 from offrl.data.dataset import Dataset
@@ -13,8 +12,8 @@ from offrl.data.formats import minari_writing
 from offrl.data.tables.columns import Options, read_columns
 from offrl.data.tables.steps import as_dataset
 from offrl.data.tables.table import open_table
-from offrl.errors import OffrlError, invalid_values, prefixed, printable
-from offrl.files import built_aside
+from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable
+from offrl.runtime.files import built_aside
 
 
 def import_table(table: Any, *, out: str | PathLike[str] | None = None, **options: Any) -> Dataset:
@@ -33,13 +32,8 @@ def import_table(table: Any, *, out: str | PathLike[str] | None = None, **option
     source = Path(table).expanduser() if isinstance(table, str | PathLike) else table
     path = source if isinstance(source, Path) else None
     with prefixed(str(path or "the data frame")):
-        try:
-            opened = open_table(source, [*chosen.observations, *chosen.actions], chosen.encoding)
-            columns = read_columns(opened, chosen)
-        except pl.exceptions.PolarsError as error:
-            reason = str(error).strip().splitlines()[0][:200]
-            raise OffrlError(f"it is damaged, or has a stray quotation mark ({reason}).") from error
-        del opened  # which holds the whole text
+        wanted = [*chosen.observations, *chosen.actions]
+        columns = read_columns(open_table(source, wanted, chosen.encoding), chosen)
         data = as_dataset(
             columns, chosen, printable(folder.name if folder else path.stem if path else "table")
         )

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from offrl.data.tables.table import table_rows
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 MARKS = (".", ",")
 WORDS = {

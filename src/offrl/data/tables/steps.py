@@ -12,7 +12,7 @@ from offrl.data.tables import episodes
 from offrl.data.tables.columns import Columns, Named, Options
 from offrl.data.tables.episodes import Arrangement
 from offrl.data.tables.table import table_rows
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 MOST_NAMED_COLUMNS = 10
 

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from offrl.data.columns import list_rows, require_size
-from offrl.errors import OffrlError, did_you_mean
+from offrl.runtime.errors import OffrlError, did_you_mean, restated
 
 DELIMITERS = ",;\t|"
 MOST_TITLE_LINES = 100
@@ -23,6 +24,8 @@ BYTES_PER_CELL = 48
 LONGEST_HEAD = 2**20
 UNREADABLE = "\ufffd"
 ENCODING_HINT = "The file is not in UTF-8: name its encoding, as in --encoding cp1252 or utf-16."
+_POLARS = pl.exceptions.PolarsError, pl.exceptions.PanicException
+_reading = partial(restated, "it is damaged, or has a stray quotation mark", *_POLARS)
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,16 @@ def table_rows(rows: Any) -> str:
     return list_rows(np.sort(np.asarray(rows)), "table row")
 
 
+def converted(name: str, column: pl.Series, kind: Any = pl.String) -> pl.Series:
+    with restated(f"Column {name!r} holds {column.dtype}, which cannot be read", *_POLARS):
+        return column.cast(kind)
+
+
 def open_table(source: Any, wanted: Sequence[str], encoding: str) -> Table:
     """A text file's header is the first line that has all the `wanted` columns."""
     if not isinstance(source, Path):
-        try:
+        with restated("Not a path or a data frame", TypeError, ValueError, ImportError, *_POLARS):
             frame = source.collect() if isinstance(source, pl.LazyFrame) else pl.DataFrame(source)
-        except (TypeError, ValueError, ImportError, pl.exceptions.PolarsError) as error:
-            raise OffrlError(f"Not a path or a data frame: {error}") from error
         return _typed(frame.lazy())
     if not source.is_file():
         raise OffrlError("there is no such file.")
@@ -86,10 +92,9 @@ def open_table(source: Any, wanted: Sequence[str], encoding: str) -> Table:
         return _typed(pl.scan_parquet(source, glob=False))
     if source.suffix.lower() in (".xlsx", ".xls", ".ods", ".gz", ".zip"):
         raise OffrlError("only CSV, TSV and Parquet are read. Save or unpack it as one of them.")
-    try:
-        return _delimited(source.read_text(encoding, errors="replace"), wanted)
-    except LookupError as error:
-        raise OffrlError(f"{error}.") from error
+    with restated("it cannot be decoded", LookupError):
+        text = source.read_text(encoding, errors="replace")
+    return _delimited(text, wanted)
 
 
 def _tidy(name: str) -> str:
@@ -111,18 +116,21 @@ def _by_pattern(names: list[str], pattern: str, taken: Collection[int]) -> list[
 
 
 def _typed(frame: pl.LazyFrame) -> Table:
-    names = [_tidy(name) for name in frame.collect_schema().names()]
+    with _reading():
+        schema = frame.collect_schema()
+    names = [_tidy(name) for name in schema.names()]
 
     def fetch(positions: list[int]) -> pl.DataFrame:
-        rows = frame.select(pl.len()).collect().item()  # from a Parquet file's header alone
+        with _reading():
+            rows = frame.select(pl.len()).collect().item()  # from a Parquet file's header alone
         require_size(f"{rows:,} rows", rows * BYTES_PER_CELL * len(positions))
         cells = frame.select(pl.nth(n).alias(str(n)) for n in range(len(names)))
         cells = cells.with_columns(pl.col(pl.Float32, pl.Float64).fill_nan(None))
         filled = cells.with_row_index("row").filter(
             pl.any_horizontal(pl.exclude("row").is_not_null())
         )
-        chosen = filled.select("row", *map(str, positions))
-        return chosen.collect()
+        with _reading():
+            return filled.select("row", *map(str, positions)).collect()
 
     return Table(names, fetch)
 
@@ -155,7 +163,8 @@ def _delimited(text: str, wanted: Sequence[str]) -> Table:
         ).select(pl.all().str.strip_chars(' \t\xa0\ufeff"').replace("", None))
         numbered = cells.with_row_index("row", header + 2)  # as a spreadsheet numbers them
         filled = numbered.filter(pl.any_horizontal(pl.exclude("row").is_not_null()))
-        frame = filled.select("row", *map(str, positions), spare).collect(engine="streaming")
+        with _reading():
+            frame = filled.select("row", *map(str, positions), spare).collect(engine="streaming")
         counts, swallows = (
             each[frame["row"].to_numpy() - header - 1] for each in _cell_counts(content, delimiter)
         )

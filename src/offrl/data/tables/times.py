@@ -6,8 +6,8 @@ from datetime import date
 import numpy as np
 import polars as pl
 
-from offrl.data.tables.table import table_rows
-from offrl.errors import OffrlError
+from offrl.data.tables.table import converted, table_rows
+from offrl.runtime.errors import OffrlError
 
 DAY = 86_400
 DATE_ORDERS = ("dmy", "mdy", "ymd")
@@ -18,7 +18,7 @@ _PARTS = (
     r"(?i)^(?<date>.*?)(?:(?:^|[T ,_]+)(?<hour>\d\d?):(?<minute>\d\d)"
     r"(?::(?<second>\d\d(?:[.,]\d+)?))?\s?(?<half>[AP]M)?"
     r" ?(?<zone>Z|UTC|GMT|(?<sign>[+-])(?<zone_hours>\d\d):?(?<zone_minutes>\d\d)?)?)?$"
-)
+).replace(r"\d", "[0-9]")  # digits of other scripts cannot be cast to numbers
 
 
 def is_numeric(column: pl.Series) -> bool:
@@ -37,8 +37,8 @@ def readings(name: str, column: pl.Series, rows: pl.Series, order: str | None) -
         kind = {pl.Time: pl.Duration("us"), pl.Duration: pl.Duration("us")}.get(
             column.dtype.base_type(), pl.Datetime("us")
         )
-        return [column.cast(kind).to_physical().to_numpy() / 1e6]
-    column = column.cast(pl.String)
+        return [converted(name, column, kind).to_physical().to_numpy() / 1e6]
+    column = converted(name, column)
     if column.str.contains(_COMPACT).all():
         column = column.str.replace(_COMPACT, "${1} ${2}:${3}:${4}").str.strip_chars_end(": ")
     if column.str.contains(r"^\d{4}-").all():

@@ -9,7 +9,7 @@ import polars as pl
 from offrl.data.tables import times
 from offrl.data.tables.numbers import WORDS
 from offrl.data.tables.table import table_rows
-from offrl.errors import OffrlError
+from offrl.runtime.errors import OffrlError
 
 PLAIN_NAMES = {
     "episode": re.compile(r"(episode|ep|trajectory|traj|run|trial)(id|idx|index|no|num|number)?"),

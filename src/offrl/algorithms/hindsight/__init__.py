@@ -1,0 +1,1 @@
+"""Methods that are conditioned on a statistic of an example."""

@@ -1,0 +1,1 @@
+"""Methods that model sequences, or are conditioned on an outcome."""

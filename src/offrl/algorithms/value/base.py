@@ -1,0 +1,100 @@
+"""What the value learners share: reward scaling, critics and the Bellman backup."""
+
+from abc import abstractmethod
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from offrl.algorithms.base import Algorithm, Metrics, Spec, Values
+from offrl.algorithms.learner import Learner, Optimiser, Schedule, adam
+from offrl.data.buffer import has_target
+from offrl.data.dataset import Dataset
+from offrl.data.segments import Batch
+from offrl.nets.critics import TwinCritic
+
+
+def td_loss(q: Float[Array, "2 batch"], target: Values) -> Array:
+    """Each critic's mean squared error, summed."""
+    return jnp.square(q - jax.lax.stop_gradient(target)[None]).mean(-1).sum()
+
+
+def fit_critic(
+    critic: Learner[TwinCritic], optimiser: Optimiser, batch: Batch, target: Values
+) -> tuple[Learner[TwinCritic], Metrics]:
+    def critic_loss(net: TwinCritic) -> tuple[Array, Array]:
+        q = net(batch.observations, batch.actions)
+        return td_loss(q, target), q.mean()
+
+    critic, loss, mean_q = critic.descend(critic_loss, optimiser)
+    return critic, {"critic_loss": loss, "q": mean_q}
+
+
+def bellman_target(rewards: Values, batch: Batch, next_value: Values, discount: float) -> Values:
+    return rewards + discount * (1 - batch.terminals) * next_value
+
+
+def mean_value(mean_reward: float, spec: Spec, discount: float) -> float:
+    return mean_reward / (1 - discount * (1 - spec.terminal_share))
+
+
+def reward_std(rewards: np.ndarray) -> float:
+    return _unless_flat(rewards.std(), rewards)
+
+
+def _unless_flat(spread: float, rewards: np.ndarray) -> float:
+    """`spread` as a unit, or the rewards' size where they do not vary."""
+    size = np.abs(rewards).mean()
+    return float(spread if spread > 1e-6 * size else size or 1.0)
+
+
+class ValueLearner(Algorithm):
+    """It has no settings of its own. Each method declares these, with its values."""
+
+    if TYPE_CHECKING:
+        critic_hidden: tuple[int, ...]
+        schedule: Schedule
+        discount: float
+        reward_scaling: str
+        reward_factor: float
+        reward_shift: float
+        layer_norm: bool
+        start_at_mean_value: bool
+
+    @abstractmethod
+    def next_value(self, state: Any, batch: Batch, key: PRNGKeyArray) -> Values:
+        """What the backup takes each next state to be worth."""
+
+    def q(self, state: Any, observations: Array, actions: Array) -> Values:
+        """The method's estimate of each action's discounted return."""
+        return state.critic.net(observations, actions).mean(0)
+
+    def adam(self, rate: float) -> Optimiser:
+        return adam(rate, self.schedule, self.steps)
+
+    def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
+        return has_target(data, rewards)
+
+    def reward_unit(self, data: Dataset, rewards: np.ndarray, binary: bool) -> float:
+        if binary or self.reward_scaling == "none":
+            return 1.0
+        if self.reward_scaling == "range":
+            return _unless_flat(np.ptp(data.per_episode(rewards)[data.whole]) / 1000, rewards)
+        return reward_std(rewards)
+
+    def shaped(self, rewards: Any) -> Any:
+        return self.reward_factor * rewards + self.reward_shift
+
+    def backup(self, batch: Batch, next_value: Values) -> Values:
+        return bellman_target(self.shaped(batch.rewards), batch, next_value, self.discount)
+
+    def value_options(self, spec: Spec) -> dict[str, Any]:
+        """For building a value network: its normalisation, and where its outputs start."""
+        start = mean_value(self.shaped(spec.reward_mean), spec, self.discount)
+        return {"normalised": self.layer_norm, "start": start if self.start_at_mean_value else 0.0}
+
+    def new_critic(self, spec: Spec, key: PRNGKeyArray) -> TwinCritic:
+        sizes = self.inputs(spec), self.critic_hidden, spec.action_size
+        return TwinCritic(*sizes, key=key, **self.value_options(spec))

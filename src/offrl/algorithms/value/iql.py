@@ -1,0 +1,133 @@
+"""Implicit Q-Learning (Kostrikov, Nair and Levine, 2022).
+
+With u = Q̄(s, a) − V(s):
+    V minimises |expectile − 1[u < 0]| u²
+    π maximises min(exp(inverse_temperature · u), 100) log π(a | s)
+    Q regresses on r + discount · V(s′)
+"""
+
+import math
+from typing import ClassVar, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, PRNGKeyArray
+
+from offrl.algorithms import shared
+from offrl.algorithms.base import Inside, Metrics, NonNegative, Spec, Values
+from offrl.algorithms.learner import Learner, Optimiser, Schedule, adam, polyak
+from offrl.algorithms.presets import by_preset
+from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.data.segments import Batch
+from offrl.nets.actors import Actor, CategoricalActor, GaussianActor
+from offrl.nets.critics import TwinCritic
+from offrl.nets.frames import Network, network
+
+LARGEST_WEIGHT = 100.0
+
+
+def expectile_weight(is_above: Array, expectile: float) -> Array:
+    return jnp.where(is_above, expectile, 1 - expectile)
+
+
+def expectile_loss(advantage: Array, expectile: float) -> Array:
+    return expectile_weight(advantage >= 0, expectile) * jnp.square(advantage)
+
+
+def advantage_weight(
+    advantage: Array, inverse_temperature: float, most: float = LARGEST_WEIGHT
+) -> Array:
+    return jnp.exp(jnp.minimum(inverse_temperature * advantage, math.log(most)))
+
+
+def value_loss(value: Network, batch: Batch, q: Values, expectile: float) -> tuple[Array, None]:
+    return expectile_loss(q - value(batch.observations)[:, 0], expectile).mean(), None
+
+
+def actor_loss(actor: Actor, batch: Batch, weights: Values) -> tuple[Array, None]:
+    return (weights * actor.error(batch.observations, batch.actions)).mean(), None
+
+
+class Critics(NamedTuple):
+    value: Learner[Network]
+    critic: Learner[TwinCritic]
+    target: TwinCritic
+
+
+class State(NamedTuple):
+    policy: Learner[Actor]
+    value: Learner[Network]
+    critic: Learner[TwinCritic]
+    target: TwinCritic
+
+    @property
+    def actor(self) -> Actor:
+        return self.policy.net
+
+
+@final
+class IQL(ValueLearner):
+    """Implicit Q-Learning: clone logged actions, weighted by their advantage."""
+
+    takes: ClassVar = ("discrete", "frames")
+    presets: ClassVar = {
+        "steps": by_preset(1_000_000, fast=30_000, fast_frames=6000),
+        "batch_size": by_preset(256, fast_frames=64),
+        "held_out": by_preset(0.0, fast=0.05, fast_logs=0.2),
+    }
+
+    actor_hidden: shared.ActorHidden = by_preset((256, 256), fast=(160, 160))
+    critic_hidden: shared.CriticHidden = by_preset((256, 256), fast=(64, 64))
+    actor_rate: shared.ActorRate = by_preset(3e-4, fast=2e-3, fast_frames=1e-3)
+    critic_rate: shared.CriticRate = by_preset(3e-4, fast=3e-3, fast_frames=1e-3)
+    discount: shared.Discount = 0.99
+    target_rate: shared.TargetRate = by_preset(5e-3, fast=0.02)
+    reward_scaling: shared.RewardScaling = by_preset("none", fast="deviation", maze="none")
+    reward_factor: shared.RewardFactor = 1.0
+    reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
+    layer_norm: shared.LayerNorm = by_preset(False, fast=True)
+    start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    frame_stack: shared.FrameStack = 4
+    channels: shared.Channels = by_preset((32, 64, 64), fast_frames=(16, 32, 32))
+    schedule: Schedule = by_preset("constant", fast="cosine")
+    """The course of the critics' rate: constant, or cosine to 0 as the actor's always is."""
+    expectile: Inside = by_preset(0.7, maze=0.9)
+    """0.5 values the logged behaviour; towards 1, its best actions."""
+    inverse_temperature: NonNegative = by_preset(3.0, maze=10.0)
+    """0 clones all actions alike; higher favours those with an advantage."""
+
+    @property
+    def actor_optimiser(self) -> Optimiser:
+        return adam(self.actor_rate, "cosine", self.steps)
+
+    def init(self, key: PRNGKeyArray, spec: Spec) -> State:
+        actor_key, *critic_keys = jax.random.split(key, 3)
+        kind = CategoricalActor if spec.discrete else GaussianActor
+        actor: Actor = kind(self.inputs(spec), self.actor_hidden, spec.action_size, key=actor_key)
+        policy = Learner.start(actor, self.actor_optimiser)
+        return State(policy, *self.init_critics(spec, *critic_keys))
+
+    def init_critics(self, spec: Spec, value_key: Array, critic_key: Array) -> Critics:
+        options, optimiser = self.value_options(spec), self.adam(self.critic_rate)
+        value = network(self.inputs(spec), self.critic_hidden, 1, key=value_key, **options)
+        critic = self.new_critic(spec, critic_key)
+        return Critics(Learner.start(value, optimiser), Learner.start(critic, optimiser), critic)
+
+    def next_value(self, state: State | Critics, batch: Batch, key: PRNGKeyArray) -> Values:
+        return state.value.net(batch.next_observations)[:, 0]
+
+    def update_critics(self, old: Critics, batch: Batch) -> tuple[Critics, Values, Metrics]:
+        """One update of V and Q. Also gives the batch's advantages."""
+        optimiser = self.adam(self.critic_rate)
+        q = old.target(batch.observations, batch.actions).min(0)
+        value, loss, _ = old.value.descend(value_loss, optimiser, batch, q, self.expectile)
+        v, next_v = value.net(jnp.stack([batch.observations, batch.next_observations]))[..., 0]
+        critic, metrics = fit_critic(old.critic, optimiser, batch, self.backup(batch, next_v))
+        target = polyak(old.target, critic.net, self.target_rate)
+        return Critics(value, critic, target), q - v, metrics | {"value_loss": loss}
+
+    def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        critics, advantages, metrics = self.update_critics(Critics(*state[1:]), batch)
+        weights = advantage_weight(advantages, self.inverse_temperature)
+        policy, loss, _ = state.policy.descend(actor_loss, self.actor_optimiser, batch, weights)
+        return State(policy, *critics), metrics | {"actor_loss": loss}

@@ -1,0 +1,67 @@
+"""Whether a policy's actions are ones that the logged controller might have taken."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, PRNGKeyArray
+
+from offrl.algorithms.base import Metrics, Spec, Trainable
+from offrl.algorithms.learner import Learner, adam
+from offrl.data.buffer import Buffer
+from offrl.data.dataset import Dataset
+from offrl.data.scaling import Scaling
+from offrl.data.segments import Batch
+from offrl.nets.layers import MLP
+from offrl.training.loop import trained
+
+LEAST_LOG_STD = -4.0
+USUAL_SHARE = 0.99
+
+
+def _gaussian(net: MLP, observations: Array) -> tuple[Array, Array]:
+    mean, raw = jnp.split(net(observations), 2, axis=1)
+    return mean, jnp.logaddexp(raw, LEAST_LOG_STD)
+
+
+class BehaviourFit(Trainable):
+    @property
+    def optimiser(self) -> optax.GradientTransformation:
+        return adam(3e-3, "cosine", self.steps)
+
+    def init(self, key: PRNGKeyArray, spec: Spec) -> Learner[MLP]:
+        net = MLP((spec.observation_size, 64, 64, 2 * spec.action_size), key=key)
+        return Learner.start(net, self.optimiser)
+
+    def update(
+        self, state: Learner[MLP], batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Learner[MLP], Metrics]:
+        def loss(net: MLP) -> tuple[Array, None]:
+            mean, log_std = _gaussian(net, batch.observations)
+            standard = (batch.actions - mean) * jnp.exp(-log_std)
+            return (jnp.square(standard) / 2 + log_std).mean(), None
+
+        state, error, _ = state.descend(loss, self.optimiser)
+        return state, {"behaviour_loss": error}
+
+
+@dataclass(frozen=True, eq=False)
+class Behaviour:
+    """A Gaussian over the logged action at each row."""
+
+    mean: np.ndarray
+    std: np.ndarray
+    logged: np.ndarray
+
+    @classmethod
+    def fit(cls, data: Dataset, scaling: Scaling, steps: int) -> "Behaviour":
+        buffer = Buffer.build(data, scaling, data.rewards, np.ones(data.steps, bool))
+        net = trained(BehaviourFit(steps=steps), Spec.of(scaling, buffer.horizon), buffer, 0).net
+        mean, log_std = map(np.asarray, _gaussian(net, buffer.states[: data.steps]))
+        return cls(mean, np.exp(log_std), np.asarray(buffer.actions))
+
+    def unusual_share(self, actions: np.ndarray) -> float:
+        """Of rows where `actions` are further out than 99% of the logged ones, and 2 deviations."""
+        own, logged = (np.abs((x - self.mean) / self.std).max(1) for x in (actions, self.logged))
+        return float(np.mean(own > max(np.quantile(logged, USUAL_SHARE), 2)))

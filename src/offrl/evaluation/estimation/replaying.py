@@ -1,0 +1,33 @@
+"""What a policy would have done at each logged step, given that episode's history."""
+
+import numpy as np
+
+from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.policy.episodes import Episodes, controller_for
+from offrl.policy.trained import Policy
+
+MOST_AT_ONCE = 128
+
+
+def actions_in_logs(policy: Policy, data: Dataset) -> np.ndarray:
+    """Its action in the user's units at each of the data's `states`, the final ones included."""
+    actions = np.zeros((len(data.states), *data.actions.shape[1:]), data.actions.dtype)
+    logged = policy.scaling.encode_actions(data.actions)
+    size, by_length = min(MOST_AT_ONCE, data.episodes), np.argsort(data.lengths)
+    for first in range(0, data.episodes, size):
+        group = np.resize(by_length[first : first + size], size)  # one shape, so one compilation
+        starts, lengths = data.offsets[group], data.lengths[group]
+        actors = Episodes(controller_for(policy), range(size))
+        rewards, states = np.zeros(size), starts
+        for step in range(lengths.max() + 1):
+            chosen = actors.act(data.states[states], rewards)
+            known = (step <= lengths) & (states != UNKNOWN)
+            actions[states[known]] = chosen[known]
+            rows = starts + np.minimum(step, lengths - 1)
+            actors.take(logged[rows])
+            rewards = data.rewards[rows]
+            states = np.where(step + 1 < lengths, rows + 1, data.next_rows[rows])
+    # A stored next observation inside an episode is the following row, measured twice.
+    twice = np.setdiff1d(np.flatnonzero(data.next_rows >= data.steps), data.last_rows)
+    actions[data.next_rows[twice]] = actions[twice + 1]
+    return actions

@@ -1,0 +1,366 @@
+"""One run from start to finish: check everything, train, evaluate, record."""
+
+import logging
+import platform
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field, replace
+from importlib.metadata import version
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import jax
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from offrl.algorithms import algorithm_type, configure
+from offrl.algorithms.base import Algorithm
+from offrl.catalog import as_dataset, shareable_source
+from offrl.data.buffer import sole_rewards
+from offrl.data.dataset import Dataset
+from offrl.data.familiarity import Familiarity
+from offrl.data.inspection import require_sane_values, summarise
+from offrl.data.rewards import RewardScheme
+from offrl.data.scaling import Scaling
+from offrl.data.steps import Steps
+from offrl.envs.families import is_maze, simulator_packages
+from offrl.envs.making import checked
+from offrl.envs.task import (
+    Layout,
+    Task,
+    choose_task,
+    import_named_module,
+    own_task,
+    registered_spec,
+)
+from offrl.evaluation.objective import Objective
+from offrl.evaluation.scoring import CURVE_EPISODES, curve_point, final_result
+from offrl.policy.trained import Description, Policy, load_policy
+from offrl.runs.code_hash import SHIPPED_METHODS, code_hash, is_library, short_hash, source_hash
+from offrl.runs.folder import RunFolder
+from offrl.runs.records import Record
+from offrl.runs.tracking import Callback, Tracker
+from offrl.runtime.devices import device_name, with_advice
+from offrl.runtime.errors import OffrlError, require_count
+from offrl.runtime.memory import require_memory
+from offrl.runtime.progress import progress_bar
+from offrl.training.cost import free_on_accelerator, update_cost
+from offrl.training.loop import updates
+from offrl.training.preparation import Prepared, prepare, require_learnable
+from offrl.training.trainer import Trainer, failing_on_divergence
+
+PACKAGES = ("offrl", "jax", "equinox", "optax", "numpy")
+
+logger = logging.getLogger("offrl")
+_compiled_code: WeakKeyDictionary[type, str | None] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """What all runs on one dataset share, checked once."""
+
+    summary: Record
+    scaling: Scaling
+    familiarity: Familiarity
+    reward_range: tuple[float, float]
+    layout: Layout
+    task: Task | None
+    cut_short_rule: str
+    source: str | None
+    data_bytes: int
+    ends_at_goal: bool
+    """Its only reward is a 1 that ends the episode."""
+    env_code: str | None
+    versions: dict[str, str]
+
+    @classmethod
+    def of(
+        cls, data: Dataset, env: str | None, references: tuple[float, float] | None = None
+    ) -> "Problem":
+        require_sane_values(data)
+        scaling, summary = Scaling.fit(data), summarise(data)
+        layout = Layout(
+            observation_shape=data.observations.shape[1:],
+            action_shape=data.actions.shape[1:],
+            columns_needed=int(scaling.columns.max(initial=-1)) + 1,
+            action_low=tuple(scaling.action_low.tolist()),
+            action_high=tuple(scaling.action_high.tolist()),
+            horizon=int(data.lengths.max()),
+            origin=data.origin,
+            discrete=data.discrete,
+            has_frames=data.has_frames,
+        )
+        task = None
+        if env:
+            task = checked(choose_task(import_named_module(env), layout, references), layout)
+        elif data.origin.env:
+            try:
+                task = checked(own_task(layout, references), layout)
+            except OffrlError as error:  # training needs no environment, and none was asked for
+                summary["warnings"].append(f"There will be no scores. {error}")
+        elif references:
+            raise OffrlError("Reference returns need an environment to score in. Give one.")
+        rule = "returns used as logged" if data.whole.all() else "kept, but not ranked by return"
+        return cls(
+            summary,
+            scaling,
+            Familiarity.fit(data, scaling),
+            (float(data.rewards.min()), float(data.rewards.max())),
+            layout,
+            task,
+            rule,
+            shareable_source(data),
+            data.states.nbytes + data.actions.nbytes,
+            np.array_equal(data.rewards, data.terminals),
+            env_code(task) if task else None,
+            package_versions(task),
+        )
+
+    @property
+    def traits(self) -> list[str]:
+        """What presets are tailored to."""
+        layout, origin = self.layout, self.layout.origin
+        has = {
+            "discrete": layout.discrete,
+            "frames": layout.has_frames,
+            # By the data alone, so that giving an environment to score in changes no policy.
+            "maze": self.ends_at_goal and (origin.is_maze or is_maze(origin.env or "")),
+            "logs": not (origin.env or origin.is_maze or layout.has_frames),
+        }
+        return [trait for trait, holds in has.items() if holds]
+
+    def log_warnings(self) -> None:
+        notes = [*self.summary["warnings"], *(self.task.notes if self.task else ())]
+        for note in dict.fromkeys(notes):
+            logger.warning("%s: %s", self.summary["name"], note)
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """Everything that decides a result, except the data itself."""
+
+    name: str
+    algorithm: Algorithm
+    preset: str
+    reward: RewardScheme
+    seed: int
+    eval_episodes: int
+    problem: Problem
+    objective: Objective
+    code: str | None = None
+    """See `method_code`."""
+    adjustments: dict[str, int] = field(default_factory=dict)
+    """See `adjustments_for`."""
+
+    @property
+    def record(self) -> Record:
+        problem, algorithm = self.problem, self.algorithm
+        asks_less = algorithm.conditioning == "return" and not algorithm.supports_best_return
+        return {
+            "algorithm": self.name,
+            "preset": self.preset,
+            "traits": problem.traits,
+            "settings": self.algorithm.model_dump(mode="json"),
+            "reward": asdict(self.reward),
+            "matched": self.objective.matched,
+            "estimated": self.objective.estimated,
+            "seed": self.seed,
+            "eval_episodes": self.eval_episodes,
+            "data": problem.summary | {"cut_short_rule": problem.cut_short_rule},
+            "source": problem.source,
+            "task": asdict(problem.task) if problem.task else None,
+            "code": self.code,
+            "env_code": problem.env_code,
+            "revision": self.algorithm.revision,
+            "default_target": "supported" if asks_less else None,
+            "adjustments": {k: n for k, n in self.adjustments.items() if n and self._heeds(k)},
+            "versions": dict(problem.versions),
+        }
+
+    def _heeds(self, adjustment: str) -> bool:
+        return adjustment != "sole_rewards" or "discount" in type(self.algorithm).model_fields
+
+    def execute(
+        self,
+        data: Dataset,
+        folder: RunFolder,
+        on_step: Callable[[int], None],
+        steps: Steps | None = None,
+    ) -> Policy:
+        """Train, resume or, if the folder's run is done, just load it."""
+        with folder.claim(self.record):
+            if folder.is_done:
+                logger.info("%s is already trained.", folder.path)
+                return replace(load_policy(folder.path), algorithm=self.algorithm)  # with functions
+            folder.forget_failure()
+            with failing_on_divergence(folder):
+                return self._train(data, self.prepared(data, steps), folder, on_step)
+
+    def require_same_code(self) -> None:
+        """A worker imports the method afresh, from a file that may have been edited since."""
+        kind = type(self.algorithm)
+        is_imported = getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is kind
+        if is_imported and method_code(kind) != self.code:
+            raise OffrlError(
+                f"The code of {self.name} in its file is not what the study started with. Start "
+                "the study again, in a new process."
+            )
+
+    def prepared(self, data: Dataset, steps: Steps | None) -> Prepared:
+        return prepare(self.algorithm, data, self.problem.scaling, self.reward, steps)
+
+    def trainer(self, prepared: Prepared, folder: RunFolder, **curve: Any) -> Trainer:
+        """Resumed, and refused if its updates would not fit in memory."""
+        algorithm, spec = self.algorithm, prepared.spec
+        trainer = Trainer(
+            algorithm, spec, self.seed, folder, algorithm.steps, check=prepared.check, **curve
+        )
+        trainer.resume()
+        if not trainer.is_finished:
+            needed = update_cost(algorithm, spec, prepared.buffer).memory
+            advice = "Use a smaller network or batch."
+            require_memory("An update", needed, advice, free_on_accelerator())
+        return trainer
+
+    def policy(self, prepared: Prepared, state: Any) -> Policy:
+        about = Description(
+            algorithm=self.name,
+            settings=self.algorithm.model_dump(mode="json"),
+            seed=self.seed,
+            spec=prepared.spec,
+            layout=self.problem.layout,
+            reward=self.reward,
+            reward_unit=prepared.reward_unit,
+            target_return=prepared.target_return,
+            return_range=prepared.return_range,
+            to_go_range=prepared.to_go_range,
+            reward_range=self.problem.reward_range,
+            longest_episode=prepared.spec.horizon,
+            goal=prepared.goal,
+            task=self.problem.task,
+            data_hash=self.problem.summary["hash"],
+        )
+        kept = self.problem.familiarity, prepared.hindsight, prepared.seen
+        return Policy(self.algorithm, state.actor, self.problem.scaling, about, *kept)
+
+    def _train(
+        self, data: Dataset, prepared: Prepared, folder: RunFolder, on_step: Callable[[int], None]
+    ) -> Policy:
+        def assess(state: Any) -> Record:
+            episodes = min(CURVE_EPISODES, self.eval_episodes)
+            return curve_point(self.policy(prepared, state), state, episodes)
+
+        trainer = self.trainer(
+            prepared, folder, assess=assess if self.objective.has_curve else None
+        )
+        if not trainer.is_finished:
+            trainer.fit(updates(*trainer.member(prepared.buffer)), on_step)
+        state, policy = trainer.state, self.policy(prepared, trainer.state)
+        findings: Record = {"held_out_episodes": prepared.held_out}
+        findings |= prepared.check(state) if prepared.check else {}
+        findings |= final_result(self.objective, policy, state, data, self.eval_episodes)
+        conclude(trainer, policy, findings)
+        return policy
+
+
+def conclude(trainer: Trainer, policy: Policy, findings: Record) -> None:
+    """Save the final policy, and mark the run done."""
+    folder, progress = trainer.folder, {"device": device_name()} | trainer.progress
+    folder.policy_file.unlink(missing_ok=True)  # it may be damaged, and so not known as ours
+    policy.save(folder.policy_file)
+    costs = {key: progress[key] for key in ("train_seconds", "device")}
+    folder.finish({"status": "done", **costs, **findings})
+
+
+def package_versions(task: Task | None) -> dict[str, str]:
+    """Of the packages that take part in a run."""
+    simulators = ("gymnasium", *simulator_packages(registered_spec(task.env))) if task else ()
+    found = {name: version(name) for name in (*PACKAGES, *simulators)}
+    return {"python": platform.python_version()} | found
+
+
+def method_code(kind: type[Algorithm]) -> str | None:
+    """A hash of whatever in a method is not offrl's as released; None if nothing is."""
+    code = code_hash(kind)
+    if source_hash() != SHIPPED_METHODS:
+        code = short_hash((code, source_hash()))
+    if _compiled_code.setdefault(kind, code) != code:  # JAX knows a class by its identity alone
+        _compiled_code[kind] = code
+        jax.clear_caches()
+    return code
+
+
+def env_code(task: Task) -> str | None:
+    """A hash of the environment, if it is the user's own or registered by the user."""
+    spec = registered_spec(task.env)
+    entry = spec.entry_point
+    maker = load_env_creator(entry) if isinstance(entry, str) else entry
+    is_installed = is_library(getattr(maker, "__module__", None))
+    own = None if is_installed else maker, spec.kwargs, spec.max_episode_steps
+    return code_hash([*own, *((x.entry_point, x.kwargs) for x in spec.additional_wrappers)])
+
+
+def adjustments_for(data: Dataset, scheme: RewardScheme) -> dict[str, int]:
+    """How many steps count otherwise than the logs and the scheme's plain rule would have it."""
+    sole = sole_rewards(data, scheme.relabel(data)).sum()
+    return {"withheld_rewards": scheme.withheld(data), "sole_rewards": int(sole)}
+
+
+def train(
+    algorithm: str,
+    data: Dataset | str | PathLike[str],
+    *,
+    out: str | PathLike[str] | None = None,
+    env: str | None = None,
+    reward: str = "dense",
+    preset: str = "fast",
+    steps: int | None = None,
+    seed: int = 0,
+    settings: Mapping[str, Any] | None = None,
+    eval_episodes: int = 10,
+    reference_returns: tuple[float, float] | None = None,
+    progress: bool = True,
+    tensorboard: bool = False,
+    callback: Callback | None = None,
+) -> Policy:
+    """Train `algorithm` on `data` and return the final policy.
+
+    With `out`, the run is kept in that folder, and the same call resumes it. With an environment,
+    given or named by the data, the folder also gets a learning curve and a final score.
+    `callback` is given each logged step's metrics as a dict; `tensorboard` writes them to `out`.
+    """
+    algorithm_type(algorithm)  # a misspelt name is refused before any data is fetched
+    seed = require_count("seed", seed, least=0)
+    eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
+    if tensorboard and not out:
+        raise OffrlError("tensorboard writes into the run's folder, so give `out`.")
+    tracker = Tracker(callback, tensorboard)
+    data = as_dataset(data)
+    scheme = RewardScheme.fit(reward, data)
+    problem = Problem.of(data, env, reference_returns)
+    method = configure(algorithm, preset, settings, steps, problem.traits)
+    require_learnable(algorithm, method, data)
+    problem.log_warnings()
+    run = Run(
+        *(algorithm, method, preset, scheme, seed, eval_episodes, problem, Objective(problem.task)),
+        code=method_code(type(method)),
+        adjustments=adjustments_for(data, scheme),
+    )
+    with ExitStack() as stack:
+        path = Path(out).expanduser() if out else stack.enter_context(tempfile.TemporaryDirectory())
+        folder, label = RunFolder(Path(path)), f"{algorithm} on {device_name()}"
+        logger.info("Device: %s.", with_advice(device_name()))
+        advance = stack.enter_context(progress_bar(label, method.steps, shown=progress))
+        stack.enter_context(closing(tracker))
+
+        def on_step(step: int) -> None:
+            advance(step)
+            tracker.catch_up(folder)
+
+        policy = run.execute(data, folder, on_step)
+        tracker.catch_up(folder)
+        return policy

@@ -1,0 +1,1 @@
+"""The machine: errors, files, processes, devices and progress."""
