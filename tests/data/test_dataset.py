@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toys import played, walk, without
 
+import offrl
 from offrl import Dataset, OffrlError
 from offrl.data.buffer import Buffer, has_target
 from offrl.data.inspection import require_sane_values, summarise
@@ -61,12 +62,12 @@ def test_no_transition_or_window_spans_two_episodes():
     assert not windows.observations[~windows.mask].any()
 
 
-def test_no_stretch_runs_into_a_row_that_is_held_out():
+def test_no_window_runs_into_a_row_that_is_held_out():
     data, eligible = Dataset.from_arrays(**walk([30, 30], "tt")), np.arange(60) % 7 != 3
-    buffer = Buffer.build(data, Scaling.fit(data), np.arange(60.0), eligible)
-    steps, real = jax.device_get(buffer.stretches(200, 8, key=jax.random.key(0)))
+    buffer = Buffer.build(data, Scaling.fit(data), np.arange(60.0), eligible, held_out=~eligible)
+    steps = jax.device_get(buffer.windows(200, 8, key=jax.random.key(0)))
     rows = steps.rewards.astype(int)
-    assert set(rows[real]) == set(np.flatnonzero(eligible))
+    assert set(rows[steps.mask]) == set(np.flatnonzero(eligible))
     assert eligible[rows[steps.continues == 1] + 1].all()
 
 
@@ -186,8 +187,10 @@ def test_networks_see_the_same_numbers_in_any_units(unit, offset):
         plain.encode_observations(arrays["observations"]),
         atol=1e-5,
     )
-    restored = scaling.decode_actions(scaling.encode_actions(other["actions"]))
-    np.testing.assert_allclose(restored, other["actions"], rtol=0, atol=1e-6 * unit)
+    data = [Dataset.from_arrays(**each) for each in (arrays, arrays | other)]
+    policies = (offrl.train("bc", each, steps=1, settings={"hidden": (4,)}) for each in data)
+    first, second = (p.start().act(d.observations[9]) for p, d in zip(policies, data, strict=True))
+    np.testing.assert_allclose(second, unit * (first + offset), rtol=0, atol=1e-4 * unit)
 
 
 def test_flags_and_rewards_may_be_columns_of_any_type():

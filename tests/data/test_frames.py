@@ -16,7 +16,7 @@ from offrl.data.frames import shrunk
 from offrl.data.scaling import Scaling
 from offrl.envs.task import standard_task
 from offrl.nets.frames import Convolution2D
-from offrl.policy.trained import Episodes
+from offrl.policy.episodes import Episodes, controller_for
 
 SMALL = {"channels": (4, 8, 8), "frame_stack": 2, "batch_size": 16}
 
@@ -74,14 +74,14 @@ def test_frames_stay_bytes_and_are_stacked_alike_in_training_and_acting():
     )
     buffer = Buffer.build(data, Scaling.fit(data), data.rewards, np.ones(8, bool), stack=4)
     assert (buffer.states.dtype, buffer.states.shape) == (np.uint8, frames.shape)
-    batch = buffer.transitions_at(jnp.arange(3, 8))
+    batch = buffer.at(jnp.arange(3, 8))
     assert not batch.observations[0, :3].any()  # nothing of the episode before
     np.testing.assert_array_equal(batch.next_observations[:-1], batch.observations[1:])
     policy = offrl.train("bc", data, steps=1, settings=TINY["bc"] | SMALL | {"frame_stack": 4})
-    actors = Episodes(policy, [0])
+    actors = Episodes(controller_for(policy), [0])
     for frame, stack in zip(frames[3:], batch.observations, strict=True):
         actors.act(frame[None], np.zeros(1))
-        np.testing.assert_allclose(actors.windows.observations[0, -1], stack, atol=1e-5)
+        np.testing.assert_allclose(actors.state.history.observations[0, -1], stack, atol=1e-5)
     with pytest.raises(offrl.OffrlError, match="whole numbers from 0 to 255"):
         policy.start().act(frames[0] / 255)
     with pytest.raises(offrl.OffrlError, match="cannot take image observations"):
