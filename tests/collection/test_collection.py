@@ -7,6 +7,7 @@ import jax
 import minari
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
 from toys import best_valve, run_command
 
 import offrl
@@ -14,7 +15,7 @@ from offrl.algorithms.base import Spec
 from offrl.algorithms.value.sac import SAC
 from offrl.catalog import builtin, recipes
 from offrl.collection import online
-from offrl.collection.snapshot import Snapshot
+from offrl.collection.snapshot import Snapshot, in_limits
 from offrl.data.replay import Experience, Replay
 from offrl.data.segments import n_step, segments
 from offrl.envs.task import Task
@@ -172,3 +173,8 @@ def test_an_agent_that_learned_nothing_is_reported_and_sets_no_references(
     folders = offrl.collect("Tank-v0", tmp_path, steps=1, size=20, settings=settings, workers=1)
     assert "not clearly better" in caplog.text
     assert offrl.load_dataset(folders["expert"]).origin.reference_returns is None
+
+
+def test_the_agents_integer_actions_are_rounded():
+    taken = in_limits(np.array([-0.99, 0.1, 0.95]), Box(0, 5, (3,), np.int64))
+    assert (taken.tolist(), taken.dtype) == ([0, 3, 5], np.int64)

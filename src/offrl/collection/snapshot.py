@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from offrl.envs.making import as_taken
 from offrl.runtime.storage import Arrays, read_arrays, write_arrays
 
 
@@ -43,4 +44,4 @@ def as_vector(env: gym.Env, observation: Any) -> np.ndarray:
 def in_limits(action: np.ndarray, space: gym.spaces.Box) -> np.ndarray:
     """An action in [-1, 1], in the environment's own units."""
     raw = space.low + (action.reshape(space.shape) + 1) / 2 * (space.high - space.low)
-    return np.minimum(raw, space.high).astype(space.dtype)
+    return as_taken(raw, space)
