@@ -63,7 +63,8 @@ def export(
     except ImportError:
         raise missing_extra("Exporting", "onnx") from None
 
-    policy = replace(policy, familiarity=Familiarity.fit(data, policy.scaling))
+    if policy.about.data_hash is None:  # format 1 kept no clusters
+        policy = replace(policy, familiarity=Familiarity.fit(data, policy.scaling))
     graph = Graph(controller := controller_for(policy, target_return, values=values))
     shape, kind = policy.about.layout.observation_shape, np.uint8 if data.has_frames else np.float32
     inputs = {"observation": jax.ShapeDtypeStruct(("batch", *shape), kind)}

@@ -94,13 +94,17 @@ def prepare(
 
     last = data.last_rows[best]
     ending = data.states[last if data.next_rows[last] == UNKNOWN else data.next_rows[last]]
-    target = supported_target(returns, data.lengths[trained_on])
-    target = float(returns.max()) if algorithm.supports_best_return else target
+    target = None
+    if conditioning == "return":
+        is_best = algorithm.supports_best_return
+        target = (
+            float(returns.max()) if is_best else supported_target(returns, data.lengths[trained_on])
+        )
     return Prepared(
         buffer=buffer,
         spec=spec,
         reward_unit=unit,
-        target_return=target if conditioning == "return" else None,
+        target_return=target,
         return_range=(float(returns.min()), float(returns.max())),
         to_go_range=(float(to_go.min()) * unit, float(to_go.max()) * unit),
         goal=ending.ravel().tolist() if conditioning == "goal" else None,
