@@ -16,6 +16,9 @@ VALUE = {"actor_hidden": (32, 32), "critic_hidden": (32, 32), "batch_size": 64}
 TINY = {
     "bc": {"hidden": (32, 32)},
     "filtered-bc": {"hidden": (32, 32)},
+    "weighted-bc": {"hidden": (32, 32)},
+    "trust-ac": VALUE,
+    "model-ac": VALUE | {"model_hidden": (32, 32), "rollouts": 16, "rollout_length": 4},
     **dict.fromkeys(("dt", "dc", "dt-learned-attention", "odt", "odc", "cdt", "bdt"), SEQUENCE),
     **dict.fromkeys(("dt-ae", "dt-cpc", "dt-e2e"), SEQUENCE | {"encoder_hidden": (16,)}),
     "meta-bc": {"hidden": (32, 32), "batch_size": 64, "episodes": 16, "demonstration_steps": 4},
@@ -50,6 +53,23 @@ class Tank(gym.Env):
         return np.array([self.level, 7.0]), -abs(self.level - LEVEL), False, False, {}
 
 
+class Ledge(gym.Env):
+    """Leaning out pays more at each step, but the lean feeds on itself, and past 1 comes a fall."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (1,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.lean = self.np_random.uniform(-0.2, 0.2, 1)
+        return self.lean, {}
+
+    def step(self, action):
+        self.lean = 1.25 * self.lean + 0.15 * action + self.np_random.normal(0, 0.01)
+        return self.lean, 1 + self.lean[0], abs(self.lean[0]) > 1, False, {}
+
+
+gym.register("Ledge-v0", Ledge, max_episode_steps=100)
 gym.register("Tank-v0", Tank, max_episode_steps=STEPS)
 gym.register("UnseededTank-v0", Tank, max_episode_steps=STEPS, kwargs={"seeded": False})
 
@@ -71,6 +91,21 @@ def tank_arrays(episodes=150, good_share=0.3, noise=8.0):
             following, reward, terminal, timeout, _ = env.step(action)
             rows.append((observation, action, reward, terminal, timeout, following))
             observation = following
+    return as_arrays(rows)
+
+
+@cache
+def ledge_arrays(episodes=400):
+    """One episode in ten stays upright. The others lean past 0.6, from where none comes back."""
+    env, random, rows = gym.make("Ledge-v0"), np.random.default_rng(0), []
+    for episode in range(episodes):
+        lean, is_over = env.reset(seed=episode)[0], False
+        while not is_over:
+            aim = 0.5 if episode % 10 else -4 * lean
+            action = np.clip(aim + random.normal(0, 0.3, 1), -1, 1).astype(np.float32)
+            following, reward, *flags, _ = env.step(action)
+            rows.append((lean, action, reward, *flags, following))
+            lean, is_over = following, any(flags)
     return as_arrays(rows)
 
 

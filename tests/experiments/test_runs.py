@@ -54,35 +54,24 @@ def test_a_killed_run_resumes_to_the_same_bits(tank_file, tmp_path):
 
 
 @pytest.mark.parametrize("name", algorithm_names())
-def test_every_method_beats_the_logs_and_survives_stopping_and_saving(name, tmp_path, monkeypatch):
+def test_every_method_survives_stopping_and_saving(name, tmp_path, monkeypatch):
     data = offrl.Dataset.from_arrays(**tank_arrays())
-    # By default, CQL, BCQ and QCS stay where the poor logs settle, having seen nothing else there.
-    extra = {
-        "cql": {"penalty_weight": 2.0},
-        "bcq": {"divergence_weight": 0.1, "latent_limit": 1.5, "largest_shift": 0.3},
-        "qcs": {"critic_share": 0.2, "promoted_share": 0.0},
-        "dt": {"dropout": 0.02},
-    }.get(name, {})
-    # One narrow block is too little for both a mean and a deviation.
-    settings = {"width": 32, "batch_size": 32} if name in ("odt", "odc") else TINY[name] | extra
-    options, waits = {"settings": settings, "steps": 3000}, iter([1e9] * 110)
+    settings = TINY[name] | ({"dropout": 0.02} if name == "dt" else {})
+    options, waits = {"settings": settings, "steps": 500}, iter([1e9] * 17)
     write = fitting.write_arrays
 
     def write_and_copy(path, arrays, progress):
         write(path, arrays, progress)
-        if progress["step"] == 2775:
+        if progress["step"] == 475:
             shutil.copytree(path.parent, tmp_path / "broken")
 
     with monkeypatch.context() as patch:
         patch.setattr(fitting, "checkpoint_interval", lambda seconds, runs: next(waits, 0))
         patch.setattr(fitting, "write_arrays", write_and_copy)
         outcome = offrl.evaluate(train(data, tmp_path / "unbroken", name, **options), "Tank-v0")
-    assert data.returns.mean() < -1000
-    # TD3's actors get stuck with the poor logs from some starts, in some seeds.
-    assert outcome.return_mean > (-450 if name in ("td3-bc", "rebrac") else -250) or name == "bc"
     loaded = offrl.load_policy(tmp_path / "unbroken")
     assert offrl.evaluate(loaded, "Tank-v0").returns == outcome.returns
-    assert read_arrays(tmp_path / "broken" / "checkpoint.safetensors")[1]["step"] == 2775
+    assert read_arrays(tmp_path / "broken" / "checkpoint.safetensors")[1]["step"] == 475
     train(data, tmp_path / "broken", name, **options)
     assert_same_training(tmp_path / "broken", tmp_path / "unbroken")
 

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 _BUILT_IN = {
     "bc": "cloning.bc:BC",
     "filtered-bc": "cloning.filtered_bc:FilteredBC",
+    "weighted-bc": "cloning.weighted_bc:WeightedBC",
+    "trust-ac": "improvement.trust_ac:TrustAC",
+    "model-ac": "improvement.model_ac:ModelAC",
     "dt": "sequence.dt:DT",
     "cql": "value.cql:CQL",
     "iql": "value.iql:IQL",

@@ -154,6 +154,12 @@ class Algorithm(Trainable):
         """Per row, whether to learn from it, or its weight. `rewards` are the chosen scheme's."""
         return np.ones(data.steps, bool)
 
+    def extras(
+        self, data: Dataset, rewards: np.ndarray, scaling: Scaling, weights: np.ndarray
+    ) -> Any:
+        """Arrays of its own, for `sample` to find in the buffer. Held-out rows weigh 0."""
+        return None
+
     def held_out_rows(self, data: Dataset) -> np.ndarray:
         """Per row, whether training must never see it."""
         held = holdout.spread_episodes(data, 0 if isinstance(self.held_out, str) else self.held_out)
@@ -200,6 +206,11 @@ class Algorithm(Trainable):
     def needs_episodes(self) -> bool:
         """Whether it goes by returns or histories, which single transitions do not have."""
         return self.conditioning is not None or self.history > 1
+
+    @property
+    def needs_order(self) -> bool:
+        """Whether it must know where each step led."""
+        return isinstance(self, HasCritic)
 
     def summarise(self, actor: Any, statistic: Array) -> Array:
         """What `act` is shown at each step of an example. The last row serves all later steps."""

@@ -5,7 +5,16 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from offrl.algorithms import learner
-from offrl.algorithms.base import BelowOne, Count, NonNegative, Positive, Share, Sizes, one_of
+from offrl.algorithms.base import (
+    BelowOne,
+    Count,
+    Inside,
+    NonNegative,
+    Positive,
+    Share,
+    Sizes,
+    one_of,
+)
 from offrl.algorithms.custom import Custom, named_or_custom
 from offrl.data.hindsight import AGGREGATORS, checked_feature
 
@@ -32,10 +41,10 @@ CriticRate = Annotated[Positive, _is("The critics' learning rate.")]
 Discount = Annotated[BelowOne, _is("How much a reward one step later counts.")]
 TargetRate = Annotated[Share, _is("The Polyak rate of the target networks.")]
 RewardScaling = Annotated[
-    Literal["none", "deviation", "range"],
+    Literal["none", "deviation", "size", "range"],
     _is(
-        "Divide rewards by their standard deviation, or so that returns span 1000. Not for 0/1 "
-        "schemes."
+        "Divide rewards by their standard deviation; by their size, which is that unless episodes "
+        "can end early; or so that returns span 1000 (range). Not for 0/1 schemes."
     ),
 ]
 RewardFactor = Annotated[Positive, _is("Scaled rewards are multiplied by this.")]
@@ -47,6 +56,17 @@ AutoencoderHidden = Annotated[Sizes, _is("The action autoencoder's hidden layer 
 AutoencoderRate = Annotated[Positive, _is("The autoencoder's learning rate.")]
 LatentLimit = Annotated[Positive, _is("Proposals come from latents clipped to this.")]
 BackupSamples = Annotated[Count, _is("Candidate actions at the next state.")]
+WeightedShare = Annotated[
+    BelowOne, _is("The share of the actor's examples that are drawn by their episode's return.")
+]
+ReturnTemperature = Annotated[
+    Positive, _is("Lower favours the best episodes more. In units of the spread of returns.")
+]
+CloningRate = Annotated[Positive, _is("The clone's learning rate.")]
+OwnCloningShare = Annotated[Inside, _is("The share of the updates that fit the clone, first.")]
+Hazard = Annotated[
+    NonNegative, _is("What a step costs, in good steps, at twice the distance that is familiar.")
+]
 
 Context = Annotated[Count, _is("Steps in a window.")]
 Blocks = Annotated[Count, _is("Residual blocks.")]

@@ -42,6 +42,8 @@ class Buffer(eqx.Module):
     """Along `eligible`, unless its rows are drawn uniformly."""
     state_scaling: Rescaling | None = None
     action_scaling: Rescaling | None = None
+    extras: Any = None
+    """What the method's hook of that name gave."""
 
     @classmethod
     def build(
@@ -60,10 +62,10 @@ class Buffer(eqx.Module):
         `steps` are already on the device, where several buffers share them.
         """
         shared: Any = steps or on_device(Steps.scaled(data, scaling))
-        eligible, cumulative = weights > 0, None
+        eligible, levels = weights > 0, None
         if weights.dtype != bool:
-            shares = np.pad(weights[eligible], (0, len(shared.actions) - eligible.sum())).cumsum()
-            cumulative = on_device((shares / shares[-1] * WEIGHT_LEVELS).astype(np.int32))
+            spare = len(shared.actions) - eligible.sum()
+            levels = on_device(cumulative(np.pad(weights[eligible], (0, spare))))
         moments = jnp.asarray(scaling.mean), jnp.asarray(scaling.std[:1])
 
         def column(values: np.ndarray, kind: type) -> Any:
@@ -81,7 +83,7 @@ class Buffer(eqx.Module):
             stack=stack,
             conditions=on_device(conditions),
             held_out=None if held_out is None else column(held_out, bool),
-            cumulative_weights=cumulative,
+            cumulative_weights=levels,
         )
 
     def padded(self, rows: int, horizon: int) -> "Buffer":
@@ -92,12 +94,25 @@ class Buffer(eqx.Module):
 
         return replace(jax.tree.map(pad, self), horizon=horizon)
 
+    def with_extras(self, extras: Any, steps: int) -> "Buffer":
+        """NumPy arrays among `extras` have a value per step, and are padded like the others."""
+
+        def placed(values: Any) -> Any:
+            if isinstance(values, np.ndarray):
+                values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
+                values = np.pad(values, (0, len(self.actions) - steps), "edge")
+            return on_device(values)
+
+        return replace(self, extras=jax.tree.map(placed, extras))
+
     def draw(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
-        """Eligible rows, uniformly or by weight."""
+        """Eligible rows, by weight if they have any."""
         if self.cumulative_weights is None:
-            return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
-        levels = jax.random.randint(key, (size,), 0, WEIGHT_LEVELS)
-        return self.eligible[jnp.searchsorted(self.cumulative_weights, levels, "right")]
+            return self.draw_uniformly(size, key)
+        return self.eligible[draw_by(self.cumulative_weights, size, key)]
+
+    def draw_uniformly(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+        return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
 
     def transitions(self, size: int, *, key: PRNGKeyArray) -> Batch:
         return self.at(self.draw(size, key))
@@ -151,6 +166,16 @@ class Buffer(eqx.Module):
         assert self.frame_moments is not None
         (mean, std), frames = self.frame_moments, self.states[rows].astype(jnp.float32)
         return (frames - jnp.broadcast_to(mean, frames.shape)) / std[0]
+
+
+def cumulative(weights: np.ndarray) -> np.ndarray:
+    """Running sums for `draw_by`, as integers, since single precision would lose light rows."""
+    sums = weights.cumsum(dtype=np.float64)
+    return (sums / sums[-1] * WEIGHT_LEVELS).astype(np.int32)
+
+
+def draw_by(levels: Int[Array, " row"], size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+    return jnp.searchsorted(levels, jax.random.randint(key, (size,), 0, WEIGHT_LEVELS), "right")
 
 
 def spread_rows(first: Array, last: Array, count: int, key: PRNGKeyArray | None) -> Array:

@@ -210,6 +210,11 @@ class Dataset:
         return ~self.cut_short
 
     @property
+    def can_end_early(self) -> bool:
+        """True endings come at different times, so an offset to the rewards changes the task."""
+        return bool(self.terminals.any() and (self.is_loose or np.ptp(self.lengths[self.whole])))
+
+    @property
     def is_unordered(self) -> bool:
         """Its rows were not shown to follow each other, so none is known to lead anywhere."""
         return self.steps > self.episodes and bool((self.next_rows == UNKNOWN).all())

@@ -68,11 +68,13 @@ def segments(store: Store, anchors: Array, offsets: Array, *, forward: bool = Fa
 def n_step(segment: Batch, discount: float) -> Batch:
     """Each segment as one transition, up to its first ending, with its rewards summed.
 
-    `terminals` takes in the further discounts, so the usual one-step backup is the n-step one.
+    An ending may be a chance. `terminals` takes in the further discounts, so the usual
+    one-step backup is the n-step one.
     """
     stops = (segment.continues * (1 - segment.terminals) == 0).astype(jnp.int32)
     taken = segment.mask & (stops.cumsum(1) == stops)
-    discounts = jnp.where(taken, discount ** jnp.arange(taken.shape[1], dtype=jnp.float32)[None], 0)
+    kept = jnp.cumprod(discount * (1 - segment.terminals[:, :-1]), axis=1)
+    discounts = jnp.where(taken, jnp.pad(kept, ((0, 0), (1, 0)), constant_values=1), 0)
     last = jnp.arange(len(taken)), taken.sum(1) - 1
     return jax.tree.map(lambda values: values[last], segment)._replace(
         observations=segment.observations[:, 0],

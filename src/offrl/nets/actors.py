@@ -39,6 +39,15 @@ def squashed_log_prob(mean: Array, log_std: Array, actions: Actions) -> PerStep:
     return squashed(mean, log_std, (raw - mean) * jnp.exp(-log_std))[1]
 
 
+def gaussian_loss(values: Array, mean: Array, log_std: Array) -> Array:
+    """The negative log density times the standard deviation (β-NLL, Seitzer et al., 2022).
+
+    The plain likelihood gives up on what is hard to predict, and that is where it matters.
+    """
+    surprise = jnp.square((values - mean) * jnp.exp(-log_std)) / 2 + log_std
+    return surprise * jax.lax.stop_gradient(jnp.exp(log_std))
+
+
 class CategoricalActor(eqx.Module):
     net: Network
 
@@ -96,6 +105,26 @@ class GaussianActor(eqx.Module):
         return jnp.broadcast_to(self.log_std.clip(LOWEST_LOG_STD, HIGHEST_LOG_STD), like.shape)
 
 
+class HeteroscedasticActor(eqx.Module):
+    """A Gaussian around a tanh mean, whose standard deviation depends on the state."""
+
+    net: Network
+
+    def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
+        self.net = network(inputs, hidden, 2 * actions, key=key)
+
+    def __call__(self, features: Features) -> Actions:
+        return self.gaussian(features)[0]
+
+    def gaussian(self, features: Features) -> tuple[Actions, Actions]:
+        """The mean, and the log standard deviation, which lies between −4 and 0."""
+        mean, raw = jnp.split(self.net(features), 2, axis=-1)
+        return jnp.tanh(mean), 4 * jax.nn.sigmoid(raw + 1) - 4
+
+    def error(self, features: Features, actions: Actions) -> PerStep:
+        return gaussian_loss(actions, *self.gaussian(features)).mean(-1)
+
+
 class SquashedActor(eqx.Module):
     """The tanh of a Gaussian whose mean and standard deviation both depend on the state."""
 
@@ -139,4 +168,4 @@ class SquashedActor(eqx.Module):
         return self.sample(features, noise)[0]
 
 
-Actor = CategoricalActor | DeterministicActor | GaussianActor | SquashedActor
+Actor = CategoricalActor | DeterministicActor | GaussianActor | HeteroscedasticActor | SquashedActor

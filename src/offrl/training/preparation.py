@@ -42,7 +42,7 @@ class Prepared(NamedTuple):
 def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
     if algorithm.needs_episodes:
         data.require_episodes(name)
-    elif isinstance(algorithm, HasCritic):
+    elif algorithm.needs_order:
         data.require_order()
 
 
@@ -86,6 +86,7 @@ def prepare(
     steps = steps or on_device(Steps.for_training(data, scaling))
     single = held if held.any() and not held_episodes.any() else None
     buffer = Buffer.build(data, scaling, rewards / unit, weights, stack, conditions, steps, single)
+    buffer = buffer.with_extras(algorithm.extras(data, rewards, scaling, weights), data.steps)
     to_go = np.asarray(buffer.returns_to_go)[: data.steps]
     is_binary = (np.isclose(to_go, 0) | np.isclose(to_go, 1 / unit)).all()
     spec = replace(spec, binary_returns=bool(is_binary))

@@ -181,7 +181,7 @@ class QCS(SequenceMethod):
         return error + sum(return_losses(model, windows, key).values()), error
 
     def update_critics(self, state: State, batch: Examples, key: Array) -> tuple[State, Metrics]:
-        critics, _, metrics = self.iql(state.reward_std).update_critics(
+        critics, metrics = self.iql(state.reward_std).update_critics(
             state.critics, batch.transitions
         )
         return state._replace(critics=critics), {"critic_loss": metrics["critic_loss"]}

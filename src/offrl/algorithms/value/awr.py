@@ -92,6 +92,8 @@ class AWR(ValueLearner):
     temperature: Positive = 1.0
     """Lower favours actions with an advantage more."""
 
+    weighted_share: ClassVar[float] = 0.0  # type: ignore[misc]
+
     def optimiser(self, rate: float) -> Optimiser:
         if self.optimiser_kind == "adam":
             return self.adam(rate)

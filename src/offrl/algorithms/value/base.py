@@ -1,7 +1,7 @@
 """What the value learners share: reward scaling, critics and the Bellman backup."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,20 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.algorithms.base import Algorithm, Metrics, Spec, Values
 from offrl.algorithms.learner import Learner, Optimiser, Schedule, adam
-from offrl.data.buffer import has_target
+from offrl.algorithms.weighting import mixed_with_uniform, return_weights
+from offrl.data.buffer import Buffer, has_target
 from offrl.data.dataset import Dataset
 from offrl.data.segments import Batch
 from offrl.nets.critics import TwinCritic
+
+RETURN_TEMPERATURE = 0.05
+
+
+class Batches(NamedTuple):
+    """Drawing by return favours lucky outcomes, so it must never reach the Bellman error."""
+
+    uniform: Batch
+    weighted: Batch
 
 
 def td_loss(q: Float[Array, "2 batch"], target: Values) -> Array:
@@ -62,6 +72,7 @@ class ValueLearner(Algorithm):
         reward_shift: float
         layer_norm: bool
         start_at_mean_value: bool
+        weighted_share: float
 
     @abstractmethod
     def next_value(self, state: Any, batch: Batch, key: PRNGKeyArray) -> Values:
@@ -75,13 +86,26 @@ class ValueLearner(Algorithm):
         return adam(rate, self.schedule, self.steps)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
-        return has_target(data, rewards)
+        usable, held = has_target(data, rewards), self.held_out_rows(data)
+        if not self.weighted_share:
+            return usable
+        weights = return_weights(data, rewards, held, RETURN_TEMPERATURE, ignore_jackpots=True)
+        return mixed_with_uniform(weights, usable, self.weighted_share)
+
+    def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Any:
+        uniform = buffer.at(buffer.draw_uniformly(self.batch_size, key))
+        if buffer.cumulative_weights is None:
+            return Batches(uniform, uniform)
+        return Batches(uniform, buffer.transitions(self.batch_size, key=jax.random.fold_in(key, 1)))
 
     def reward_unit(self, data: Dataset, rewards: np.ndarray, binary: bool) -> float:
         if binary or self.reward_scaling == "none":
             return 1.0
         if self.reward_scaling == "range":
             return _unless_flat(np.ptp(data.per_episode(rewards)[data.whole]) / 1000, rewards)
+        if self.reward_scaling == "size" and data.can_end_early:
+            # A step's whole reward is then at stake, and not only what sets it apart from others.
+            return float(np.sqrt(np.square(rewards).mean()) or 1.0)
         return reward_std(rewards)
 
     def shaped(self, rewards: Any) -> Any:

@@ -15,7 +15,7 @@ from offrl.algorithms import shared
 from offrl.algorithms.base import Count, Metrics, NonNegative, Spec, Values
 from offrl.algorithms.learner import Learner, polyak
 from offrl.algorithms.presets import by_preset
-from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.algorithms.value.support import autoencoder_loss, best_candidate, latents
 from offrl.data.segments import Batch
 from offrl.nets.autoencoder import ActionAutoencoder
@@ -88,6 +88,7 @@ class BCQ(ValueLearner):
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     autoencoder_hidden: shared.AutoencoderHidden = by_preset((750, 750), fast=(96, 96))
     autoencoder_rate: shared.AutoencoderRate = by_preset(1e-3, fast=3e-3)
     latent_limit: shared.LatentLimit = 0.5
@@ -123,21 +124,22 @@ class BCQ(ValueLearner):
         candidates = state.target_shift(there, state.autoencoder.net.propose(there, drawn))
         return best_candidate(state.target(there, candidates))
 
-    def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def update(self, state: State, batches: Batches, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch, weighted = batches
         model_key, backup_key, shift_key = jax.random.split(key, 3)
         autoencoder, model_loss, _ = state.autoencoder.descend(
             autoencoder_loss,
             self.adam(self.autoencoder_rate),
-            batch,
+            weighted,
             self.divergence_weight,
             model_key,
         )
         backup = self.backup(batch, self.next_value(state, batch, backup_key))
         critic, metrics = fit_critic(state.critic, self.adam(self.critic_rate), batch, backup)
         drawn = latents(1, batch.actions, self.latent_limit, shift_key)
-        proposed = autoencoder.net.propose(batch.observations, drawn)
+        proposed = autoencoder.net.propose(weighted.observations, drawn)
         shift, loss, _ = state.shift.descend(
-            shift_loss, self.adam(self.actor_rate), critic.net, batch.observations, proposed
+            shift_loss, self.adam(self.actor_rate), critic.net, weighted.observations, proposed
         )
         targets = polyak(
             (state.target, state.target_shift), (critic.net, shift.net), self.target_rate

@@ -26,7 +26,7 @@ from offrl.algorithms.base import (
 )
 from offrl.algorithms.learner import Learner, dual_ascent, polyak
 from offrl.algorithms.presets import by_preset
-from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.algorithms.value.support import autoencoder_loss, best_candidate, latents
 from offrl.data.segments import Batch
 from offrl.nets.actors import SquashedActor
@@ -81,6 +81,7 @@ class BEAR(ValueLearner):
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     autoencoder_hidden: shared.AutoencoderHidden = by_preset((750, 750), fast=(96, 96))
     autoencoder_rate: shared.AutoencoderRate = by_preset(1e-3, fast=3e-3)
     latent_limit: shared.LatentLimit = 0.5
@@ -133,13 +134,13 @@ class BEAR(ValueLearner):
         return jnp.exp(state.log_multiplier.net) * distance - q_weight * q, distance
 
     def update(
-        self, state: State, batch: Batch, key: PRNGKeyArray, q_weight: float = 1.0
+        self, state: State, batches: Batches, key: PRNGKeyArray, q_weight: float = 1.0
     ) -> tuple[State, Metrics]:
-        keys = jax.random.split(key, 4)
+        (batch, weighted), keys = batches, jax.random.split(key, 4)
         autoencoder, model_loss, _ = state.autoencoder.descend(
             autoencoder_loss,
             self.adam(self.autoencoder_rate),
-            batch,
+            weighted,
             self.divergence_weight,
             keys[0],
         )
@@ -147,7 +148,7 @@ class BEAR(ValueLearner):
         critic, metrics = fit_critic(state.critic, self.adam(self.critic_rate), batch, backup)
         state = state._replace(autoencoder=autoencoder, critic=critic)
         policy, loss, distance = state.policy.descend(
-            self.actor_loss, self.adam(self.actor_rate), state, batch, keys[2:], q_weight
+            self.actor_loss, self.adam(self.actor_rate), state, weighted, keys[2:], q_weight
         )
         excess, optimiser = distance - self.largest_discrepancy, optax.adam(self.multiplier_rate)
         log_multiplier = dual_ascent(

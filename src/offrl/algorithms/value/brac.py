@@ -17,7 +17,7 @@ from offrl.algorithms import shared
 from offrl.algorithms.base import BelowOne, Metrics, NonNegative, Phase, Spec, Values
 from offrl.algorithms.learner import Learner, Optimiser, adam, polyak
 from offrl.algorithms.presets import by_preset
-from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.data.segments import Batch
 from offrl.nets.actors import SquashedActor, squashed, squashed_log_prob
 from offrl.nets.critics import TwinCritic
@@ -78,6 +78,7 @@ class BRAC(ValueLearner):
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     cloning_share: BelowOne = 0.3
     """The share of updates that clone the logging policy, before all else."""
@@ -115,9 +116,9 @@ class BRAC(ValueLearner):
             q -= self.divergence_weight * divergence(own, cloned(state.behaviour.net, there))
         return q
 
-    def clone(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def clone(self, state: State, batches: Batches, key: PRNGKeyArray) -> tuple[State, Metrics]:
         optimiser = adam(self.actor_rate, self.schedule, self.cloning_share * self.steps + 1e-9)
-        behaviour, loss, _ = state.behaviour.descend(cloning_loss, optimiser, batch)
+        behaviour, loss, _ = state.behaviour.descend(cloning_loss, optimiser, batches.weighted)
         policy = Learner(behaviour.net, state.policy.optimiser_state)  # it starts as the clone
         return state._replace(policy=policy, behaviour=behaviour), {"actor_loss": loss}
 
@@ -131,9 +132,9 @@ class BRAC(ValueLearner):
         return self.divergence_weight * distance - q_weight * q, distance
 
     def update(
-        self, state: State, batch: Batch, key: PRNGKeyArray, q_weight: float = 1.0
+        self, state: State, batches: Batches, key: PRNGKeyArray, q_weight: float = 1.0
     ) -> tuple[State, Metrics]:
-        backup_key, key = jax.random.split(key)
+        (batch, weighted), (backup_key, key) = batches, jax.random.split(key)
         backup = self.backup(batch, self.next_value(state, batch, backup_key))
         critic, metrics = fit_critic(
             state.critic, self.after_cloning(self.critic_rate), batch, backup
@@ -142,6 +143,6 @@ class BRAC(ValueLearner):
             critic=critic, target=polyak(state.target, critic.net, self.target_rate)
         )
         policy, loss, distance = state.policy.descend(
-            self.actor_loss, self.after_cloning(self.actor_rate), state, batch, key, q_weight
+            self.actor_loss, self.after_cloning(self.actor_rate), state, weighted, key, q_weight
         )
         return state._replace(policy=policy), metrics | {"actor_loss": loss, "divergence": distance}

@@ -8,9 +8,15 @@ The penalty is penalty_weight · g. With `lagrange` it is
 With continuous actions it is SAC without entropy in the backup, and the a_j are drawn uniformly,
 from π(s) and from π(s′), and all scored at s. With discrete ones it is Double DQN, and the a_j are
 all the actions.
+
+The actor can begin as a clone, as in the authors' code. It later learns through the critics alone,
+and small ones cannot form the peak at the logged action that the penalty asks for. So they can
+also be shown each action's distance from that clone.
 """
 
 import math
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, final
 
 import jax
@@ -19,20 +25,21 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import ValidationInfo, model_validator
 
 from offrl.algorithms import shared
-from offrl.algorithms.base import Count, Metrics, NonNegative, Spec, Values, one_of
+from offrl.algorithms.base import BelowOne, Count, Metrics, NonNegative, Phase, Spec, Values, one_of
 from offrl.algorithms.custom import Custom, named_or_custom
-from offrl.algorithms.learner import Learner, dual_ascent, polyak
+from offrl.algorithms.learner import Learner, Optimiser, adam, dual_ascent, polyak
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value import sac
-from offrl.algorithms.value.base import ValueLearner, td_loss
+from offrl.algorithms.value.base import Batches, ValueLearner, td_loss
 from offrl.algorithms.value.penalties import PENALTIES
 from offrl.data.segments import Batch
-from offrl.nets.actors import SquashedActor
+from offrl.nets.actors import SquashedActor, gaussian_loss
 from offrl.nets.critics import DiscreteQ, TwinCritic
 from offrl.nets.frames import network
 from offrl.runtime.errors import OffrlError
 
 LOG_MULTIPLIER_RANGE = (-math.inf, math.log(1e6))
+LEAST_STD = 0.03
 
 Quantiles = Float[Array, "batch quantile"]
 
@@ -47,16 +54,41 @@ def quantile_loss(estimates: Quantiles, targets: Quantiles) -> Array:
     return (jnp.where(errors < 0, 1 - levels, levels) * huber).mean(2).sum(1).mean()
 
 
+def action_gaussian(clone: SquashedActor, observations: Array) -> tuple[Array, Array]:
+    """The mean and log standard deviation of its actions, to first order."""
+    mean, log_std = clone.gaussian(observations)
+    slope = jax.lax.stop_gradient(1 - jnp.square(jnp.tanh(mean)))
+    return jnp.tanh(mean), jnp.log(jnp.exp(log_std) * slope + LEAST_STD)
+
+
+def cloning_loss(clone: SquashedActor, batch: Batch) -> tuple[Array, None]:
+    return gaussian_loss(batch.actions, *action_gaussian(clone, batch.observations)).mean(), None
+
+
+def beside_clone(
+    critic: TwinCritic, clone: SquashedActor, observations: Array, actions: Array
+) -> Array:
+    """Q, from critics that are also shown how far each action is from the clone's."""
+    gaussian = action_gaussian(clone, observations)
+    mean, log_std = (jnp.broadcast_to(each, actions.shape) for each in gaussian)
+    squared = jnp.square((actions - mean) * jnp.exp(-log_std)).mean(-1, keepdims=True)
+    return critic(observations, jnp.concatenate([actions - mean, jnp.log1p(squared)], -1))
+
+
 class State(NamedTuple):
     policy: Learner[SquashedActor]
     critic: Learner[TwinCritic]
     target: TwinCritic
     log_temperature: Learner[Array]
     log_multiplier: Learner[Array]
+    clone: Learner[SquashedActor] | None
 
     @property
     def actor(self) -> SquashedActor:
         return self.policy.net
+
+    def shown_clone(self, critic: TwinCritic) -> Any:
+        return critic if self.clone is None else partial(beside_clone, critic, self.clone.net)
 
 
 class DiscreteState(NamedTuple):
@@ -80,7 +112,7 @@ class CQL(ValueLearner):
 
     takes: ClassVar = ("discrete", "frames")
     presets: ClassVar = {
-        "steps": by_preset(1_000_000, fast=14_000, fast_frames=6000),
+        "steps": by_preset(1_000_000, fast=20_000, fast_discrete=14_000, fast_frames=6000),
         "batch_size": by_preset(256, paper_discrete=32, fast_frames=64),
         "held_out": by_preset(0.0, fast=0.05, fast_logs=0.2),
     }
@@ -93,17 +125,18 @@ class CQL(ValueLearner):
         paper_maze=(256, 256, 256, 256, 256),
         paper_discrete_frames=(512,),
     )
-    actor_rate: shared.ActorRate = by_preset(3e-5, fast=4e-3, paper_maze=1e-4)
+    actor_rate: shared.ActorRate = by_preset(3e-5, fast=1e-3, paper_maze=1e-4)
     critic_rate: shared.CriticRate = by_preset(
-        3e-4, fast=5e-3, fast_discrete=2e-3, paper_discrete=6.25e-5, paper_discrete_frames=5e-5
+        3e-4, fast=3e-3, fast_discrete=2e-3, paper_discrete=6.25e-5, paper_discrete_frames=5e-5
     )
-    discount: shared.Discount = by_preset(0.99, fast=0.995, maze=0.99, fast_discrete=0.99)
+    discount: shared.Discount = 0.99
     target_rate: shared.TargetRate = by_preset(5e-3, fast=0.02, paper_discrete=1.0)
     reward_scaling: shared.RewardScaling = by_preset("none", fast="deviation", maze="none")
-    reward_factor: shared.RewardFactor = by_preset(1.0, maze=10.0)
+    reward_factor: shared.RewardFactor = by_preset(1.0, fast=3.0, discrete=1.0, maze=10.0)
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-5.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.99, discrete=0.0, frames=0.0)
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     frame_stack: shared.FrameStack = 4
     channels: shared.Channels = by_preset((32, 64, 64), fast_frames=(16, 32, 32))
@@ -111,7 +144,7 @@ class CQL(ValueLearner):
     """standard, square, root, mse, square-balanced, root-balanced or, from Python, a function."""
     penalty_weight: NonNegative = by_preset(
         10.0,
-        fast=20.0,
+        fast=30.0,
         fast_discrete=1.0,
         paper_discrete=1.0,
         fast_maze=1.0,
@@ -129,7 +162,9 @@ class CQL(ValueLearner):
     """Continuous actions: how many are drawn from each of the penalty's three sources."""
     best_backup: bool = by_preset(False, maze=True)
     """Continuous actions: back up the best of those drawn at the next state, not just one."""
-    target_entropy: float = by_preset(-1.0, fast=-0.4)
+    cloning_share: BelowOne = by_preset(0.0, fast=0.5, discrete=0.0, frames=0.0)
+    """Continuous actions: the share of the updates that fit a clone, first. 0 uses none."""
+    target_entropy: float = by_preset(-1.0, fast=-1.3)
     """Continuous actions: the entropy that the actor is held at, per dimension."""
     quantiles: Count = by_preset(1, paper_discrete_frames=200)
     """Discrete actions: quantiles of the return to learn; 1 learns its mean."""
@@ -145,6 +180,17 @@ class CQL(ValueLearner):
             raise ValueError("the mse penalty has a fixed weight, so set lagrange=false")
         return self
 
+    @property
+    def phases(self) -> list[Phase]:
+        return [Phase(self.clone, self.cloning_share), Phase(self.update)]
+
+    def adam(self, rate: float) -> Optimiser:
+        return adam(rate, self.schedule, (1 - self.cloning_share) * self.steps)
+
+    @property
+    def cloning_optimiser(self) -> Optimiser:
+        return adam(3e-3, "cosine", self.cloning_share * self.steps + 1e-9)
+
     def init(self, key: PRNGKeyArray, spec: Spec) -> State | DiscreteState:
         actor_key, key = jax.random.split(key)
         inputs, actions, optimiser = (
@@ -158,15 +204,17 @@ class CQL(ValueLearner):
             net = DiscreteQ(network(*sizes, key=key, **self.value_options(spec)), actions)
             return DiscreteState(Learner.start(net, optimiser), net, log_multiplier, jnp.int32(0))
         actor = SquashedActor(inputs, self.actor_hidden, actions, key=actor_key)
-        critic = Learner.start(self.new_critic(spec, key), optimiser)
+        clone = Learner.start(actor, self.cloning_optimiser) if self.cloning_share else None
+        shown = replace(spec, action_size=actions + (clone is not None))
+        critic = Learner.start(self.new_critic(shown, key), optimiser)
         policy = Learner.start(actor, self.adam(self.actor_rate))
         log_temperature = Learner.start(jnp.zeros(()), self.adam(self.actor_rate))
-        return State(policy, critic, critic.net, log_temperature, log_multiplier)
+        return State(policy, critic, critic.net, log_temperature, log_multiplier, clone)
 
     def q(self, state: Any, observations: Array, actions: Array) -> Values:
         if isinstance(state, DiscreteState):
             return (state.actor(observations) * actions).sum(-1)
-        return state.critic.net(observations, actions).mean(0)
+        return state.shown_clone(state.critic.net)(observations, actions).mean(0)
 
     def next_value(self, state: Any, batch: Batch, key: PRNGKeyArray) -> Values:
         if isinstance(state, DiscreteState):
@@ -175,12 +223,19 @@ class CQL(ValueLearner):
         drawn, _ = state.actor.sample(batch.next_observations, noise)
         return self._value_among(state, batch, drawn)
 
-    def update(self, state: Any, batch: Batch, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+    def clone(self, state: Any, batches: Batches, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        if isinstance(state, DiscreteState) or state.clone is None:
+            return self.update(state, batches, key)
+        clone, loss, _ = state.clone.descend(cloning_loss, self.cloning_optimiser, batches.weighted)
+        policy = Learner(clone.net, state.policy.optimiser_state)
+        return state._replace(policy=policy, clone=clone), {"action_loss": loss}
+
+    def update(self, state: Any, batches: Batches, key: PRNGKeyArray) -> tuple[Any, Metrics]:
         weight = self.penalty_weight * (jnp.exp(state.log_multiplier.net) if self.lagrange else 1)
         if isinstance(state, DiscreteState):
-            state, metrics = self._update_discrete(state, batch, weight)
+            state, metrics = self._update_discrete(state, batches, weight)
         else:
-            state, metrics = self._update_continuous(state, batch, weight, key)
+            state, metrics = self._update_continuous(state, batches, weight, key)
         if self.lagrange:
             excess = self.penalty_weight * (metrics["gap"] - self.target_gap)
             given = state.log_multiplier, excess, self.adam(self.critic_rate)
@@ -192,28 +247,28 @@ class CQL(ValueLearner):
 
     def critic_loss(
         self,
-        critic: TwinCritic,
-        batch: Batch,
+        net: TwinCritic,
+        state: State,
+        batches: Batches,
         backup: Values,
         drawn: tuple[Array, Array],
         weight: Any,
     ) -> tuple[Array, Metrics]:
-        actions, log_probs = drawn
-        q = critic(batch.observations, jnp.concatenate([batch.actions[None], actions]))
-        error = td_loss(q[:, 0], backup)
+        (actions, log_probs), (batch, weighted), critic = drawn, batches, state.shown_clone(net)
+        q = critic(weighted.observations, jnp.concatenate([weighted.actions[None], actions]))
+        logged = q[:, 0] if batch is weighted else critic(batch.observations, batch.actions)
+        error = td_loss(logged, backup)
         gaps = jax.vmap(lambda own: self._gap(own[1:], log_probs, own[0]))(q)
-        metrics = {"critic_loss": error, "gap": gaps.mean(), "q": q[:, 0].mean()}
+        metrics = {"critic_loss": error, "gap": gaps.mean(), "q": logged.mean()}
         return error + weight * gaps.sum(), metrics
 
     def discrete_loss(
-        self, critic: DiscreteQ, batch: Batch, backups: Quantiles, weight: Any
+        self, critic: DiscreteQ, batches: Batches, backups: Quantiles, weight: Any
     ) -> tuple[Array, Metrics]:
-        quantiles = critic.quantiles(batch.observations)
-        logged, q = (quantiles * batch.actions[..., None]).sum(1), quantiles.mean(-1).T
-        error, gap = (
-            quantile_loss(logged, backups),
-            self._gap(q, jnp.zeros_like(q), logged.mean(-1)),
-        )
+        batch, weighted = batches
+        logged = (critic.quantiles(batch.observations) * batch.actions[..., None]).sum(1)
+        error, q = quantile_loss(logged, backups), critic(weighted.observations)
+        gap = self._gap(q.T, jnp.zeros_like(q.T), (q * weighted.actions).sum(-1))
         return error + weight * gap, {"critic_loss": error, "gap": gap, "q": logged.mean()}
 
     def _gap(self, drawn_q: Array, log_densities: Array, logged_q: Array) -> Array:
@@ -227,35 +282,37 @@ class CQL(ValueLearner):
         return (gaps if self.lowest_gap is None else jnp.maximum(gaps, self.lowest_gap)).mean()
 
     def _value_among(self, state: State, batch: Batch, drawn: Array) -> Values:
-        if self.best_backup:
-            return state.target(batch.next_observations, drawn[1:]).min(0).max(0)
-        return state.target(batch.next_observations, drawn[0]).min(0)
+        target = partial(state.shown_clone(state.target), batch.next_observations)
+        return target(drawn[1:]).min(0).max(0) if self.best_backup else target(drawn[0]).min(0)
 
     def _update_continuous(
-        self, state: State, batch: Batch, weight: Array | float, key: PRNGKeyArray
+        self, state: State, batches: Batches, weight: Array | float, key: PRNGKeyArray
     ) -> tuple[State, Metrics]:
-        normal_key, uniform_key = jax.random.split(key)
+        (batch, weighted), (normal_key, uniform_key) = batches, jax.random.split(key)
         draws, action_size = self.action_samples, batch.actions.shape[-1]
         # The first draw at s trains the actor, the first at s′ the backup; the rest the penalty.
         noise, next_noise = jax.random.normal(normal_key, (2, 1 + draws, *batch.actions.shape))
         uniform = jax.random.uniform(uniform_key, noise[1:].shape, minval=-1, maxval=1)
         optimiser, temperature = self.adam(self.actor_rate), jnp.exp(state.log_temperature.net)
+        judge = state.shown_clone(state.critic.net)
         policy, loss, (here, here_log_probs) = state.policy.descend(
-            sac.actor_loss, optimiser, state.critic.net, batch.observations, noise, temperature
+            sac.actor_loss, optimiser, judge, weighted.observations, noise, temperature
         )
         entropy = -here_log_probs[0].mean()
         shortfall = self.target_entropy * action_size - entropy
         log_temperature = dual_ascent(state.log_temperature, shortfall, optimiser)
 
-        there, there_log_probs = state.actor.sample(batch.next_observations, next_noise)
-        backup = self.backup(batch, self._value_among(state, batch, there))
+        next_actions, _ = state.actor.sample(batch.next_observations, next_noise)
+        backup = self.backup(batch, self._value_among(state, batch, next_actions))
+        there, there_log_probs = state.actor.sample(weighted.next_observations, next_noise)
         uniform_log_probs = jnp.full(uniform.shape[:2], -action_size * math.log(2))
         actions = jnp.concatenate([uniform, here[1:], there[1:]])
         log_probs = jnp.concatenate([uniform_log_probs, here_log_probs[1:], there_log_probs[1:]])
         critic, _, metrics = state.critic.descend(
             self.critic_loss,
             self.adam(self.critic_rate),
-            batch,
+            state,
+            batches,
             backup,
             (actions, log_probs),
             weight,
@@ -266,14 +323,17 @@ class CQL(ValueLearner):
             "entropy": entropy,
             "temperature": jnp.exp(log_temperature.net),
         }
-        return State(policy, critic, target, log_temperature, state.log_multiplier), metrics
+        return State(
+            policy, critic, target, log_temperature, state.log_multiplier, state.clone
+        ), metrics
 
     def _update_discrete(
-        self, state: DiscreteState, batch: Batch, weight: Array | float
+        self, state: DiscreteState, batches: Batches, weight: Array | float
     ) -> tuple[DiscreteState, Metrics]:
+        batch = batches.uniform
         backups = jax.vmap(self.backup, (None, 1), 1)(batch, state.next_quantiles(batch))
         critic, _, metrics = state.critic.descend(
-            self.discrete_loss, self.adam(self.critic_rate), batch, backups, weight
+            self.discrete_loss, self.adam(self.critic_rate), batches, backups, weight
         )
         is_due = (state.updates + 1) % self.target_period == 0
         target = polyak(state.target, critic.net, is_due * self.target_rate)

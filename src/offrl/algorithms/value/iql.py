@@ -17,7 +17,7 @@ from offrl.algorithms import shared
 from offrl.algorithms.base import Inside, Metrics, NonNegative, Spec, Values
 from offrl.algorithms.learner import Learner, Optimiser, Schedule, adam, polyak
 from offrl.algorithms.presets import by_preset
-from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.data.segments import Batch
 from offrl.nets.actors import Actor, CategoricalActor, GaussianActor
 from offrl.nets.critics import TwinCritic
@@ -71,7 +71,7 @@ class IQL(ValueLearner):
 
     takes: ClassVar = ("discrete", "frames")
     presets: ClassVar = {
-        "steps": by_preset(1_000_000, fast=30_000, fast_frames=6000),
+        "steps": by_preset(1_000_000, fast=24_000, fast_frames=6000),
         "batch_size": by_preset(256, fast_frames=64),
         "held_out": by_preset(0.0, fast=0.05, fast_logs=0.2),
     }
@@ -80,20 +80,21 @@ class IQL(ValueLearner):
     critic_hidden: shared.CriticHidden = by_preset((256, 256), fast=(64, 64))
     actor_rate: shared.ActorRate = by_preset(3e-4, fast=2e-3, fast_frames=1e-3)
     critic_rate: shared.CriticRate = by_preset(3e-4, fast=3e-3, fast_frames=1e-3)
-    discount: shared.Discount = 0.99
+    discount: shared.Discount = by_preset(0.99, fast=0.995, discrete=0.99, maze=0.99)
     target_rate: shared.TargetRate = by_preset(5e-3, fast=0.02)
-    reward_scaling: shared.RewardScaling = by_preset("none", fast="deviation", maze="none")
+    reward_scaling: shared.RewardScaling = by_preset("none", fast="size", maze="none")
     reward_factor: shared.RewardFactor = 1.0
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97, discrete=0.0, frames=0.0)
     frame_stack: shared.FrameStack = 4
     channels: shared.Channels = by_preset((32, 64, 64), fast_frames=(16, 32, 32))
     schedule: Schedule = by_preset("constant", fast="cosine")
     """The course of the critics' rate: constant, or cosine to 0 as the actor's always is."""
     expectile: Inside = by_preset(0.7, maze=0.9)
     """0.5 values the logged behaviour; towards 1, its best actions."""
-    inverse_temperature: NonNegative = by_preset(3.0, maze=10.0)
+    inverse_temperature: NonNegative = by_preset(3.0, fast=1.25, discrete=3.0, maze=10.0)
     """0 clones all actions alike; higher favours those with an advantage."""
 
     @property
@@ -116,18 +117,21 @@ class IQL(ValueLearner):
     def next_value(self, state: State | Critics, batch: Batch, key: PRNGKeyArray) -> Values:
         return state.value.net(batch.next_observations)[:, 0]
 
-    def update_critics(self, old: Critics, batch: Batch) -> tuple[Critics, Values, Metrics]:
-        """One update of V and Q. Also gives the batch's advantages."""
+    def update_critics(self, old: Critics, batch: Batch) -> tuple[Critics, Metrics]:
+        """One update of V and Q."""
         optimiser = self.adam(self.critic_rate)
         q = old.target(batch.observations, batch.actions).min(0)
         value, loss, _ = old.value.descend(value_loss, optimiser, batch, q, self.expectile)
-        v, next_v = value.net(jnp.stack([batch.observations, batch.next_observations]))[..., 0]
+        next_v = value.net(batch.next_observations)[:, 0]
         critic, metrics = fit_critic(old.critic, optimiser, batch, self.backup(batch, next_v))
         target = polyak(old.target, critic.net, self.target_rate)
-        return Critics(value, critic, target), q - v, metrics | {"value_loss": loss}
+        return Critics(value, critic, target), metrics | {"value_loss": loss}
 
-    def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        critics, advantages, metrics = self.update_critics(Critics(*state[1:]), batch)
+    def update(self, state: State, batches: Batches, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        critics, metrics = self.update_critics(Critics(*state[1:]), batches.uniform)
+        batch = batches.weighted
+        q = state.target(batch.observations, batch.actions).min(0)
+        advantages = q - critics.value.net(batch.observations)[:, 0]
         weights = advantage_weight(advantages, self.inverse_temperature)
         policy, loss, _ = state.policy.descend(actor_loss, self.actor_optimiser, batch, weights)
         return State(policy, *critics), metrics | {"actor_loss": loss}

@@ -32,13 +32,14 @@ class ReBRAC(TD3):
     critic_hidden: shared.CriticHidden = by_preset((256, 256, 256), fast=(64, 64))
     actor_rate: shared.ActorRate = by_preset(1e-3, fast=2e-3, paper_maze=3e-4)
     critic_rate: shared.CriticRate = by_preset(1e-3, fast=3e-3, paper_maze=5e-5)
-    discount: shared.Discount = by_preset(0.99, paper_maze=0.999)
+    discount: shared.Discount = by_preset(0.99, fast=0.995, fast_maze=0.99, paper_maze=0.999)
     target_rate: shared.TargetRate = by_preset(5e-3, fast=0.04)
     reward_scaling: shared.RewardScaling = by_preset("none", fast="deviation", maze="none")
     reward_factor: shared.RewardFactor = by_preset(1.0, maze=100.0)
     reward_shift: shared.RewardShift = 0.0
     layer_norm: shared.LayerNorm = True
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     target_noise: shared.TargetNoise = 0.2
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     actor_cloning: NonNegative = by_preset(0.05, fast=0.12, paper_maze=3e-3)

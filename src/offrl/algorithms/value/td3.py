@@ -13,7 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from offrl.algorithms.base import Metrics, Spec, Values
 from offrl.algorithms.learner import Learner, adam, polyak
-from offrl.algorithms.value.base import ValueLearner, fit_critic
+from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.data.segments import Batch
 from offrl.nets.actors import Actions, DeterministicActor
 from offrl.nets.critics import TwinCritic
@@ -67,13 +67,14 @@ class TD3(ValueLearner):
         actions = state.target_actor(batch.next_observations)
         return (actions + noise.clip(-LARGEST_NOISE, LARGEST_NOISE)).clip(-1, 1)
 
-    def update(self, state: State, batch: Batch, key: PRNGKeyArray) -> tuple[State, Metrics]:
+    def update(self, state: State, batches: Batches, key: PRNGKeyArray) -> tuple[State, Metrics]:
+        batch, weighted = batches
         backup = self.backup(batch, self.next_value(state, batch, key))
         critic, metrics = fit_critic(state.critic, self.adam(self.critic_rate), batch, backup)
 
         def update_actor(state: State) -> State:
             optimiser = adam(self.actor_rate, self.schedule, -(-self.steps // ACTOR_PERIOD))
-            policy, loss, _ = state.policy.descend(self.actor_loss, optimiser, critic.net, batch)
+            policy, loss, _ = state.policy.descend(self.actor_loss, optimiser, critic.net, weighted)
             targets = (state.target, state.target_actor), (critic.net, policy.net)
             return State(policy, critic, *polyak(*targets, self.target_rate), state.updates, loss)
 

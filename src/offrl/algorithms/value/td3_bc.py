@@ -31,13 +31,14 @@ class TD3BC(TD3):
     critic_hidden: shared.CriticHidden = by_preset((256, 256), fast=(64, 64))
     actor_rate: shared.ActorRate = by_preset(3e-4, fast=2e-3)
     critic_rate: shared.CriticRate = by_preset(3e-4, fast=3e-3)
-    discount: shared.Discount = 0.99
+    discount: shared.Discount = by_preset(0.99, fast=0.995, maze=0.99)
     target_rate: shared.TargetRate = by_preset(5e-3, fast=0.04)
     reward_scaling: shared.RewardScaling = by_preset("none", fast="deviation", maze="none")
     reward_factor: shared.RewardFactor = 1.0
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     target_noise: shared.TargetNoise = 0.2
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     q_weight: NonNegative = by_preset(2.5, fast=15.0)

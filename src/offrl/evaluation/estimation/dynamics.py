@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +17,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
+from offrl.nets.dynamics import Model, model_loss
 from offrl.nets.layers import MLP
 from offrl.policy.episodes import Episodes, controller_for
 from offrl.policy.trained import Policy
@@ -26,17 +26,6 @@ from offrl.training.loop import trained
 MEMBERS = 4
 NOISE_LEVELS = (0.0, 1.0)
 """What a model cannot predict may be its own error or the plant's noise, so both are played."""
-
-
-class Model(eqx.Module):
-    """A Gaussian over the change of state and the reward, and the chance of an ending."""
-
-    net: MLP
-
-    def __call__(self, observations: Array, actions: Array) -> tuple[Array, Array, Array]:
-        outputs = self.net(jnp.hstack([observations, actions]))
-        mean, raw = jnp.split(outputs[:, 1:], 2, axis=1)
-        return mean, 7 * jax.nn.sigmoid(raw + 1) - 6, outputs[:, 0] - 5
 
 
 class ModelFit(Trainable):
@@ -58,20 +47,8 @@ class ModelFit(Trainable):
     def update(
         self, state: Learner[Model], batch: Batch, key: PRNGKeyArray
     ) -> tuple[Learner[Model], Metrics]:
-        change = (batch.next_observations - batch.observations) / jnp.array([self.change_units])
-        outcome = jnp.column_stack([change, batch.rewards])
-
-        def loss(model: Model) -> tuple[Array, None]:
-            mean, log_std, ending = model(batch.observations, batch.actions)
-            surprise = jnp.square((outcome - mean) * jnp.exp(-log_std)) / 2 + log_std
-            # Plain likelihood gives up on what is hard to predict, and that is where it matters.
-            surprise *= jax.lax.stop_gradient(jnp.exp(log_std))
-            goes_on = 1 - batch.terminals[:, None]
-            states = (goes_on * surprise[:, :-1]).sum() / max(change.size, 1)
-            ends = optax.sigmoid_binary_cross_entropy(ending, batch.terminals).mean()
-            return states + surprise[:, -1].mean() / 4 + ends, None
-
-        state, error, _ = state.descend(loss, self.optimiser)
+        units = jnp.array(self.change_units)
+        state, error, _ = state.descend(model_loss, self.optimiser, batch, units)
         return state, {"model_loss": error}
 
 

@@ -1,0 +1,1 @@
+"""Methods that start from a clone of the better episodes, and move it as far as is safe."""
