@@ -13,6 +13,7 @@ import offrl
 from offrl.algorithms import algorithm_names, algorithm_type, configure
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.algorithms.value.awr import lambda_returns
+from offrl.algorithms.value.base import Batches
 from offrl.algorithms.value.bear import discrepancy
 from offrl.algorithms.value.brac import divergence
 from offrl.algorithms.value.iql import advantage_weight, expectile_loss
@@ -24,7 +25,12 @@ from offrl.nets.layers import dropout
 from offrl.training.loop import initial_state, partition, update, updates
 from offrl.training.preparation import prepare
 
-RAW_VALUES = {"reward_scaling": "none", "start_at_mean_value": False, "target_rate": 0.1}
+RAW_VALUES = {
+    "reward_factor": 1,
+    "reward_scaling": "none",
+    "start_at_mean_value": False,
+    "target_rate": 0.1,
+}
 
 
 def trained_state(name, arrays, **settings):
@@ -133,7 +139,9 @@ def test_the_lagrange_multiplier_grows_only_while_the_gap_is_too_wide(target_gap
     column = jnp.zeros((4, 1))
     zeros = column[:, 0]
     batch = Batch(column, column, rewards=zeros, terminals=zeros, next_observations=column)
-    _, metrics = jax.jit(cql.update)(initial_state(cql, Spec(1, 1), 0), batch, jax.random.key(0))
+    _, metrics = jax.jit(cql.update)(
+        initial_state(cql, Spec(1, 1), 0), Batches(batch, batch), jax.random.key(0)
+    )
     assert math.log(metrics["multiplier"]) == pytest.approx(1 + direction * cql.critic_rate, 1e-5)
 
 

@@ -21,7 +21,8 @@ def signposts(steps=1800, poor_share=0.0):
 
 
 @pytest.mark.parametrize(
-    "name", ["bc", "filtered-bc", "cql", "iql", "dt", "dc", "ds4", "odc", "rvs"]
+    "name",
+    ["bc", "filtered-bc", "weighted-bc", "trust-ac", "cql", "iql", "dt", "dc", "ds4", "odc", "rvs"],
 )
 def test_takes_the_action_that_pays_though_most_logs_take_another(name, tmp_path):
     settings = TINY[name] | ({"width": 32, "action_tokens": False} if name == "dt" else {})
@@ -64,9 +65,9 @@ def test_discrete_cql_learns_the_best_actions_value_on_a_chain():
     np.testing.assert_allclose(q, [[1.6, 1.6], [0, 2]], atol=0.05)
 
 
-@pytest.mark.parametrize("name", ["td3-bc", "rebrac", "awr", "bcq", "bear", "brac"])
+@pytest.mark.parametrize("name", ["td3-bc", "rebrac", "awr", "bcq", "bear", "brac", "model-ac"])
 def test_a_method_that_cannot_take_them_lists_those_that_can(name):
-    with pytest.raises(offrl.OffrlError, match=r"cannot take discrete.*can: bc, filtered-bc, dt"):
+    with pytest.raises(offrl.OffrlError, match=r"cannot take discrete.*can: bc, filtered-bc, w"):
         offrl.train(name, signposts())
 
 

@@ -23,9 +23,10 @@ def test_cloning_holds_the_level_that_good_logs_do():
 
 
 @pytest.mark.parametrize("name", [*LEARN_VALUES, "weighted-bc"])
-def test_it_stays_alive_where_falling_pays_more_at_first(name):
+def test_it_stays_alive_where_falling_pays_more_at_first(name, caplog):
     data = offrl.Dataset.from_arrays(**ledge_arrays())
     assert data.lengths.mean() < 20
     outcome = offrl.evaluate(offrl.train(name, data), "Ledge-v0")
     assert np.mean(outcome.lengths) > 90
     assert outcome.return_mean > 85
+    assert "The critic has" not in caplog.text

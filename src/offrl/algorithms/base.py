@@ -212,6 +212,10 @@ class Algorithm(Trainable):
         """Whether it must know where each step led."""
         return isinstance(self, HasCritic)
 
+    def critic_of(self, state: Any) -> "tuple[HasCritic | None, Any]":
+        """What gives the method's Q, if anything does, and that part of the state."""
+        return self if isinstance(self, HasCritic) else None, state
+
     def summarise(self, actor: Any, statistic: Array) -> Array:
         """What `act` is shown at each step of an example. The last row serves all later steps."""
         return statistic

@@ -180,6 +180,7 @@ def print_comparison(comparison: "Comparison") -> None:
             spread = "over seeds [the span of the estimator's 90% intervals]"
         heading = f"{dataset}: {own[0].unit}, mean ± standard deviation {spread}"
         _show("", heading, table, *said)
+    _show(*(f"Warning: {warning}" for warning in comparison.critic_warnings))
     _show("", f"Report: {comparison.folder / 'report.html'}")
 
 

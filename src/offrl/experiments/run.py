@@ -5,7 +5,7 @@ import platform
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from os import PathLike
@@ -46,12 +46,14 @@ from offrl.runs.records import Record
 from offrl.runs.tracking import Callback, Tracker
 from offrl.runtime.devices import device_name, with_advice
 from offrl.runtime.errors import OffrlError, require_count
+from offrl.runtime.files import FORMAT_VERSION
 from offrl.runtime.memory import require_memory
 from offrl.runtime.progress import progress_bar
 from offrl.training.cost import free_on_accelerator, update_cost
 from offrl.training.loop import updates
 from offrl.training.preparation import Prepared, prepare, require_learnable
 from offrl.training.trainer import Trainer, failing_on_divergence
+from offrl.training.value_checks import critic_warning
 
 PACKAGES = ("offrl", "jax", "equinox", "optax", "numpy")
 
@@ -262,6 +264,10 @@ class Run:
         state, policy = trainer.state, self.policy(prepared, trainer.state)
         findings: Record = {"held_out_episodes": prepared.held_out}
         findings |= prepared.check(state) if prepared.check else {}
+        if fault := critic_warning(
+            self.algorithm, state, data, prepared.buffer, prepared.reward_unit
+        ):
+            findings["critic_warning"] = fault
         findings |= final_result(self.objective, policy, state, data, self.eval_episodes)
         conclude(trainer, policy, findings)
         return policy
@@ -310,6 +316,16 @@ def adjustments_for(data: Dataset, scheme: RewardScheme) -> dict[str, int]:
     return {"withheld_rewards": scheme.withheld(data), "sole_rewards": int(sole)}
 
 
+def begun_with(folder: RunFolder, name: str, preset: str) -> Record:
+    """The settings of a run from an earlier release, whose defaults were others, so it goes on."""
+    with suppress(OffrlError, OSError):  # claiming the folder says what is wrong with it
+        record = folder.record() if folder.holds_work else {}
+        is_same_method = (record.get("algorithm"), record.get("preset")) == (name, preset)
+        if is_same_method and record["format"] < FORMAT_VERSION:
+            return record["settings"]
+    return {}
+
+
 def train(
     algorithm: str,
     data: Dataset | str | PathLike[str],
@@ -342,6 +358,8 @@ def train(
     data = as_dataset(data)
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
+    if out and (earlier := begun_with(RunFolder(Path(out).expanduser()), algorithm, preset)):
+        settings = earlier | {"steps": steps or earlier["steps"]} | dict(settings or {})
     method = configure(algorithm, preset, settings, steps, problem.traits)
     require_learnable(algorithm, method, data)
     problem.log_warnings()
@@ -363,4 +381,6 @@ def train(
 
         policy = run.execute(data, folder, on_step)
         tracker.catch_up(folder)
+        if fault := folder.result().get("critic_warning"):
+            logger.warning("%s", fault)
         return policy

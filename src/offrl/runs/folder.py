@@ -23,6 +23,7 @@ from offrl.runtime.files import (
     write_atomically,
     write_json,
 )
+from offrl.runtime.migrations import with_later_settings
 
 logger = logging.getLogger("offrl")
 
@@ -68,7 +69,7 @@ class RunFolder:
         record = read_json(self.record_file)
         require_known_format(record, self.record_file)
         require_shape(records.RunShape, record, self.record_file)
-        return record
+        return with_later_settings(record)
 
     def result(self) -> Record:
         """How it ended; `status` is done, failed or, with no result yet, pending."""

@@ -91,6 +91,7 @@ class ResultShape(_Scores):
     notes: list[str] = []
     return_max: float = 0
     target_return: float | None = None
+    critic_warning: str = ""
     td_error: float = 0
     held_out_q: float = 0
     held_out_return: float = 0

@@ -1,4 +1,4 @@
-"""Bringing the policies and checkpoints of an earlier format up to today's, in memory."""
+"""Bringing the runs, policies and checkpoints of an earlier format up to today's, in memory."""
 
 import math
 import re
@@ -15,6 +15,10 @@ _RENAMED_IN_2 = {
     r"\bjudge\b": "discriminator",
     r"^state\.log_multiplier$": "state.log_multiplier.net",
 }
+_SETTINGS_SINCE_2 = {
+    **dict.fromkeys(("iql", "td3-bc", "rebrac", "bcq", "bear", "brac"), ("weighted_share",)),
+    "cql": ("weighted_share", "cloning_share"),
+}
 
 
 def from_format_1(arrays: Arrays, about: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
@@ -28,6 +32,13 @@ def from_format_1(arrays: Arrays, about: dict[str, Any]) -> tuple[Arrays, dict[s
     if "spec" in about:
         return arrays | _familiarity(arrays, about["layout"]), _policy(about)
     return arrays, about | about.pop("progress", {})
+
+
+def with_later_settings(record: dict[str, Any]) -> dict[str, Any]:
+    """A run's record, with each setting that it predates at the value that changes nothing."""
+    settings = record["settings"]
+    later = _SETTINGS_SINCE_2.get(record["algorithm"], ())
+    return record | {"settings": settings | {key: 0.0 for key in later if key not in settings}}
 
 
 def _policy(about: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from offrl.data.rewards import SCHEMES, RewardScheme
 from offrl.envs.task import registered_spec
 from offrl.evaluation.estimation.estimating import require_estimable
 from offrl.evaluation.objective import Objective
-from offrl.experiments.run import Problem, Run, adjustments_for, method_code
+from offrl.experiments.run import Problem, Run, adjustments_for, begun_with, method_code
 from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder
 from offrl.runtime.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
@@ -163,7 +163,7 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
             variants = _variants(study, problem.traits, _is_estimated(problem))
             if _is_estimated(problem):
                 require_estimable(data)
-            for _, name, algorithm in variants:
+            for _, name, _, algorithm in variants:
                 require_learnable(name, algorithm, data)
             _check_matching(study, data, problem, [algorithm for *_, algorithm in variants])
         fitted = (RewardScheme.fit(reward, data) for reward in study.rewards)
@@ -187,7 +187,12 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
         for seed, (scheme, adjustments), variant in itertools.product(
             _seeds(study), schemes, variants
         ):
-            label, name, algorithm = variant
+            label, name, given, algorithm = variant
+            method = _folder_name(label)
+            method += f"-{short_hash(label)}" if alike[method] > 1 else ""
+            path = out / "runs" / dataset / scheme.name / method / f"seed-{seed}"
+            if earlier := begun_with(RunFolder(path), name, study.preset):
+                algorithm = configure(name, study.preset, earlier | given, traits=problem.traits)
             run = Run(
                 name,
                 algorithm,
@@ -200,9 +205,6 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
                 codes[name],
                 adjustments,
             )
-            method = _folder_name(label)
-            method += f"-{short_hash(label)}" if alike[method] > 1 else ""
-            path = out / "runs" / dataset / scheme.name / method / f"seed-{seed}"
             title = f"{label}, {dataset}, {scheme.name}, seed {seed}"
             jobs[path] = Job(title, run, source, RunFolder(path), spec)
     return list(jobs.values())
@@ -244,8 +246,8 @@ def _axes(study: Study, name: str) -> dict[str, list[Any]]:
 
 def _variants(
     study: Study, traits: list[str], estimated: bool = False
-) -> list[tuple[str, str, Algorithm]]:
-    """The report's columns: a label, the method's name and its settings."""
+) -> list[tuple[str, str, dict[str, Any], Algorithm]]:
+    """The report's columns: a label, the method's name, the settings given, and the method."""
     variants = []
     labels: dict[tuple[str, Algorithm], str] = {}
     held_out = "targets" if study.match else LOGS_SHARE * estimated
@@ -260,7 +262,7 @@ def _variants(
             label = " ".join([name, *varied])
             if (twin := labels.setdefault((name, algorithm), label)) is not label:
                 raise OffrlError(f"[settings.{name}] lists one value twice: {twin} and {label}.")
-            variants.append((label, name, algorithm))
+            variants.append((label, name, shared | chosen, algorithm))
     return variants
 
 

@@ -140,6 +140,19 @@ class Comparison:
         return list(dict.fromkeys((run.dataset, run.reward) for run in self.runs))
 
     @cached_property
+    def critic_warnings(self) -> list[str]:
+        """One for each cell in which a critic has collapsed or diverged."""
+        faulty = (
+            [x for x in runs if x.result.get("critic_warning")] for runs in self._cells.values()
+        )
+        return [
+            f"{runs[0].method} on {runs[0].dataset}, {runs[0].reward} reward, seed "
+            f"{', '.join(str(run.seed) for run in runs)}. {runs[0].result['critic_warning']}"
+            for runs in faulty
+            if runs
+        ]
+
+    @cached_property
     def _cells(self) -> dict[Hashable, list[RunResult]]:
         return _grouped(self.runs, lambda run: (run.dataset, run.reward, run.method))
 

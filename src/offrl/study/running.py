@@ -165,3 +165,5 @@ def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:
             outcome += f", 90% interval {number(result['low'])} to {number(result['high'])},"
         seconds, device = result["train_seconds"], result["device"]
         logger.info("%s: %s in %.0f s on %s", job.label, outcome, seconds, device)
+        if fault := result.get("critic_warning"):
+            logger.warning("%s: %s", job.label, fault)

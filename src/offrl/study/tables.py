@@ -104,11 +104,12 @@ def as_csv(comparison: Comparison) -> str:
     for run in comparison.runs:
         record, result = run.record, run.result
         if run.status != "pending":
+            notes = filter(None, [*result.get("notes", ()), result.get("critic_warning")])
             fields = [record["algorithm"], run.dataset, run.reward, run.seed, run.status]
             fields += [result.get(key) for key in MEASURED]
             fields += [run.method, record["preset"], record["settings"].get("steps")]
             fields += [(record["task"] or {}).get("env"), result.get("simulator")]
-            fields += [record["data"]["hash"], " ".join(result.get("notes", ()))]
+            fields += [record["data"]["hash"], " ".join(notes)]
             fields += [result.get("error")]
             writer.writerow([_not_a_formula(field) for field in fields])
     return text.getvalue()

@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import scipy
 
-from offrl.algorithms.base import HasCritic
+from offrl.algorithms.base import Algorithm, HasCritic
 from offrl.data.buffer import Buffer, sole_rewards
 from offrl.data.dataset import Dataset
 from offrl.data.segments import Batch
 
 MOST_ROWS, MOST_FRAME_ROWS = 2048, 128
+COLLAPSE = 0.75
+"""The share of the way from the logged returns to the worst that a cautious critic may go."""
 
 
 def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> np.ndarray:
@@ -39,7 +41,7 @@ def _q(algorithm: HasCritic, state: Any, observations: Any, actions: Any) -> jax
 
 @dataclass(frozen=True)
 class HeldOutCheck:
-    """On logged steps that training never sees."""
+    """On logged steps: for the figures in a run's log, those that training never sees."""
 
     algorithm: HasCritic
     batch: Batch
@@ -67,6 +69,34 @@ class HeldOutCheck:
         td_error, q = _on_transitions(self.algorithm, state, self.batch)
         found = {"td_error": td_error, "held_out_q": q, "held_out_return": self.logged_return}
         return {name: float(value) * self.unit for name, value in found.items()}
+
+
+def critic_warning(
+    algorithm: Algorithm, state: Any, data: Dataset, buffer: Buffer, unit: float
+) -> str | None:
+    """Why the critics cannot be right about the very steps that they learned from, if so."""
+    critic, state = algorithm.critic_of(state)
+    if critic is None:
+        return None
+    rows = np.asarray(buffer.eligible)[: int(buffer.eligible_count)]
+    check = HeldOutCheck.of(critic, data, buffer, rows, unit)
+    found = check(state)
+    rewards = check.unit * critic.shaped(np.asarray(buffer.rewards, np.float64)[rows])
+    least, low, most = np.quantile(rewards, [0, 0.01, 1]) / (1 - critic.discount)
+    q, earned, can_end = found["held_out_q"], found["held_out_return"], data.terminals.any()
+    facts = f"it values the logged steps at {q:.3g}, where they went on to earn {earned:.3g}"
+    margin, low = 0.1 * max(abs(least), abs(most)), min(low, 0) if can_end else low
+    if margin and not min(least, 0) - margin <= q <= max(most, 0) + margin:
+        return (
+            f"The critic has diverged: {facts}, and no policy could earn that. Do not trust this "
+            "policy. Try a lower critic_rate or discount, layer_norm=true, or trust-ac."
+        )
+    if margin and earned - q > COLLAPSE * max(earned - low, abs(earned)):
+        return (
+            f"The critic has collapsed, or is far from trained: {facts}. Failing may then look as "
+            "good as going on. Try more steps, a weaker penalty, or trust-ac."
+        )
+    return None
 
 
 @dataclass(frozen=True)

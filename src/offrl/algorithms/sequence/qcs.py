@@ -118,6 +118,9 @@ class QCS(SequenceMethod):
         scaled = {"reward_factor": 1 / reward_std, "start_at_mean_value": True}
         return IQL().model_copy(update=own | scaled | {"steps": self.critic_share * self.steps})
 
+    def critic_of(self, state: State) -> tuple[Any, Critics]:
+        return self.iql(float(state.reward_std)), state.critics
+
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         return data.per_row(data.whole) & has_target(data, rewards)
 

@@ -9,6 +9,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field
@@ -19,7 +20,8 @@ from offrl.algorithms.learner import Learner, Optimiser, rate_schedule
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value.base import ValueLearner
 from offrl.algorithms.value.iql import advantage_weight
-from offrl.data.buffer import Buffer
+from offrl.data.buffer import Buffer, has_target
+from offrl.data.dataset import Dataset
 from offrl.data.segments import Batch, segments
 from offrl.nets.actors import GaussianActor
 from offrl.nets.frames import Network, network
@@ -92,7 +94,8 @@ class AWR(ValueLearner):
     temperature: Positive = 1.0
     """Lower favours actions with an advantage more."""
 
-    weighted_share: ClassVar[float] = 0.0  # type: ignore[misc]
+    def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
+        return has_target(data, rewards)  # its actor and V share segments, so none is favoured
 
     def optimiser(self, rate: float) -> Optimiser:
         if self.optimiser_kind == "adam":

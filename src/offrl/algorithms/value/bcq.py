@@ -91,7 +91,7 @@ class BCQ(ValueLearner):
     weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     autoencoder_hidden: shared.AutoencoderHidden = by_preset((750, 750), fast=(96, 96))
     autoencoder_rate: shared.AutoencoderRate = by_preset(1e-3, fast=3e-3)
-    latent_limit: shared.LatentLimit = 0.5
+    latent_limit: shared.LatentLimit = by_preset(0.5, fast=1.0)
     backup_samples: shared.BackupSamples = by_preset(10, fast=3)
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     divergence_weight: NonNegative = by_preset(0.5, fast=0.3)

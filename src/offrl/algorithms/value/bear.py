@@ -90,7 +90,7 @@ class BEAR(ValueLearner):
     multiplier_rate: shared.MultiplierRate = by_preset(1e-3, fast=0.01)
     divergence_weight: NonNegative = 0.5
     """How much the KL of the autoencoder's latent counts. Lower gives more varied proposals."""
-    largest_discrepancy: Positive = by_preset(0.05, fast=0.15)
+    largest_discrepancy: Positive = by_preset(0.05, fast=0.08)
     """The MMD that the actor is held at."""
     discrepancy_samples: Count = 4
     """Samples on each side of the MMD."""
