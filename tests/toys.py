@@ -3,12 +3,17 @@
 import json
 import subprocess
 import sys
+import tempfile
 import time
 from functools import cache
+from pathlib import Path
 
 import gymnasium as gym
 import h5py
 import numpy as np
+
+import offrl
+from offrl.runs.folder import RunFolder
 
 LEVEL, STEPS = 5000.0, 20
 SEQUENCE = {"width": 16, "blocks": 1, "context": 3, "batch_size": 32, "action_tokens": True}
@@ -188,3 +193,10 @@ def write_study(folder, data, *, seeds=2, steps=50, more=""):
 
 def statuses(study):
     return [json.loads(x.read_text())["status"] for x in sorted(study.rglob("result.json"))]
+
+
+def at_defaults(name, arrays, env):
+    """How a run with no settings ends, and how its policy plays."""
+    with tempfile.TemporaryDirectory() as out:
+        policy = offrl.train(name, offrl.Dataset.from_arrays(**arrays), out=out, progress=False)
+        return RunFolder(Path(out)).result() | offrl.evaluate(policy, env).to_dict()

@@ -96,6 +96,7 @@ def test_iql_finds_the_expectile_and_the_weighted_action():
     actions = np.tile([1.0, -1.0], 200)
     arrays = {"observations": np.ones(400), "actions": actions, "rewards": actions > 0}
     settings = {"steps": 2000, "expectile": 0.8, "inverse_temperature": 1.0, "batch_size": 256}
+    settings["weighted_share"] = 0
     state, buffer, _ = trained_state(
         "iql", arrays | {"terminals": np.ones(400)}, **RAW_VALUES | settings
     )

@@ -5,16 +5,18 @@ import math
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from toys import LEVEL, TINY, ledge_arrays, tank_arrays
+from toys import LEVEL, TINY, ledge_arrays, tank_arrays, walk
 
 import offrl
 from offrl.algorithms import configure
+from offrl.algorithms.base import Spec
 from offrl.algorithms.improvement.base import Stakes, halves
 from offrl.algorithms.improvement.trust_ac import agreed_direction, weights_of_others
 from offrl.algorithms.weighting import return_weights
 from offrl.data.neighbours import References
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.study.forecast import _cost
 from offrl.training.loop import initial_state, updates
 from offrl.training.preparation import prepare
 
@@ -185,3 +187,27 @@ def test_value_learners_are_not_drawn_to_a_lottery(name):
     data = bandit(2.0 * gambles - 1, np.where(gambles, 4.0 * (np.arange(1600) % 16 == 1), 1))
     policy = offrl.train(name, data, steps=1500, settings=TINY[name])
     assert policy.start().act([1.0]) < 0
+
+
+@pytest.mark.parametrize("constant", [0.05, 0.1, 1e9 / 3])
+def test_a_constant_column_changes_no_weight(constant):
+    plain = tank_arrays()
+    changed = {key: plain[key] * [1, 0] + [0, constant] for key in plain if "observations" in key}
+    first, second = (weights_of(offrl.Dataset.from_arrays(**x)) for x in (plain, plain | changed))
+    np.testing.assert_allclose(first, second)
+
+
+def test_pieces_of_an_endless_process_are_not_ranked_by_their_length():
+    arrays = walk([20, 50, 100, 400], "oooo") | {"rewards": -np.ones(570)}
+    np.testing.assert_allclose(weights_of(offrl.Dataset.from_arrays(**arrays)), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize("cost", [1e-3, 1e3])
+def test_where_each_step_costs_the_same_that_cost_is_the_unit(cost):
+    data = offrl.Dataset.from_arrays(**walk([20, 30], "tt") | {"rewards": np.full(50, -cost)})
+    np.testing.assert_allclose(Stakes.of(data, data.rewards, np.ones(50) / 50, 0.99).rewards, -1)
+
+
+@pytest.mark.parametrize("name", NEW)
+def test_a_study_can_forecast_its_cost(name):
+    assert _cost(configure(name), Spec(3, 2)).flops > 1e6

@@ -32,7 +32,14 @@ def member(method, reward="dense", seed=0, episodes=150):
 
 
 @pytest.mark.parametrize(
-    ("name", "axis"), [("dt", "weight_decay"), ("cql", "penalty_weight"), ("qcs", "expectile")]
+    ("name", "axis"),
+    [
+        ("dt", "weight_decay"),
+        ("cql", "penalty_weight"),
+        ("qcs", "expectile"),
+        ("trust-ac", "step_size"),
+        ("model-ac", "tolerance"),
+    ],
 )
 def test_runs_under_vmap_agree_with_separate_runs(name, axis):
     members = [

@@ -2,13 +2,13 @@
 
 import jax
 import pytest
-from toys import TINY, ledge_arrays, run_command, write_hdf5
+from toys import TINY, ledge_arrays, run_command, walk, write_hdf5
 
 import offrl
 from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
-from offrl.training.loop import trained
+from offrl.training.loop import initial_state, trained
 from offrl.training.preparation import prepare
 from offrl.training.value_checks import critic_warning
 
@@ -46,3 +46,16 @@ def test_the_console_and_the_report_say_so(tmp_path):
     assert "critic has collapsed" in run_command("report", tmp_path / "runs").stdout
     for name in ("report.html", "results.csv"):
         assert "critic has collapsed" in (tmp_path / "runs" / name).read_text()
+
+
+def first_warning(arrays, **settings):
+    """Of a critic that is still the data's mean value."""
+    data, algorithm = offrl.Dataset.from_arrays(**arrays), configure("iql", "fast", settings)
+    prepared = prepare(algorithm, data, Scaling.fit(data), RewardScheme())
+    state = initial_state(algorithm, prepared.spec, 0)
+    return critic_warning(algorithm, state, data, prepared.buffer, prepared.reward_unit)
+
+
+def test_a_time_limit_that_hides_later_endings_raises_no_alarm():
+    arrays = walk([20, 10] * 20, "ot" * 20, with_next=True) | {"rewards": np.ones(600)}
+    assert first_warning(arrays) is None

@@ -37,6 +37,8 @@ def return_weights(
         return np.ones(data.steps)
     rewards = rewards.astype(np.float64)
     returns, lengths = data.per_episode(rewards)[ranked], data.lengths[ranked]
+    if not data.terminals.any() and np.ptp(lengths):  # then no policy decided those lengths
+        returns *= np.average(lengths, weights=lengths) / lengths
     high = supported_target(returns, lengths)
     low = np.quantile(returns, 0.02, weights=lengths, method="inverted_cdf")
     luck = _variation_within_episodes(data, rewards) * np.average(lengths, weights=lengths)
@@ -71,17 +73,19 @@ def _variation_within_episodes(data: Dataset, rewards: np.ndarray) -> float:
 
 def _starts(data: Dataset) -> np.ndarray:
     observations = flatten(data.observations)
-    std = thinned(observations).std(axis=0, dtype=np.float64)
-    return observations[data.offsets[:-1]] / np.where(std > 0, std, np.inf)
+    sample = thinned(observations)
+    std = np.where(np.ptp(sample, axis=0) > 0, sample.std(axis=0, dtype=np.float64), np.inf)
+    return observations[data.offsets[:-1]] / std
 
 
 def _groups(points: np.ndarray, members: np.ndarray, size: float) -> Iterator[np.ndarray]:
     """Neighbours, by halving along the widest column while each half has at least `size`."""
-    spread = points[members].std(axis=0)
-    if len(members) < 2 * size or spread.max() < 1e-9:
+    own = points[members]
+    spread = own.std(axis=0) * (np.ptp(own, axis=0) > 0)
+    if len(members) < 2 * size or not spread.any():
         yield members
         return
-    values = points[members, spread.argmax()]
+    values = own[:, spread.argmax()]
     ordered = np.sort(values)
     # Equal starts stay together, or else the order of the log would make the groups.
     cuts = np.flatnonzero(ordered[1:] > ordered[:-1]) + 1

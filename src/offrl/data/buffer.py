@@ -100,7 +100,7 @@ class Buffer(eqx.Module):
         def placed(values: Any) -> Any:
             if isinstance(values, np.ndarray):
                 values = values.astype(jax.dtypes.canonicalize_dtype(values.dtype))
-                values = np.pad(values, (0, len(self.actions) - steps), "edge")
+                values = values[np.minimum(np.arange(len(self.actions)), steps - 1)]
             return on_device(values)
 
         return replace(self, extras=jax.tree.map(placed, extras))

@@ -359,7 +359,8 @@ def train(
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
     if out and (earlier := begun_with(RunFolder(Path(out).expanduser()), algorithm, preset)):
-        settings = earlier | {"steps": steps or earlier["steps"]} | dict(settings or {})
+        logger.info("%s is from an earlier offrl, and keeps the settings that it began with.", out)
+        settings = earlier | ({"steps": steps} if steps else {}) | dict(settings or {})
     method = configure(algorithm, preset, settings, steps, problem.traits)
     require_learnable(algorithm, method, data)
     problem.log_warnings()

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "5cbb8378"
+SHIPPED_METHODS = "2d7733fa"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

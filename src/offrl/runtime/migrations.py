@@ -16,7 +16,7 @@ _RENAMED_IN_2 = {
     r"^state\.log_multiplier$": "state.log_multiplier.net",
 }
 _SETTINGS_SINCE_2 = {
-    **dict.fromkeys(("iql", "td3-bc", "rebrac", "bcq", "bear", "brac"), ("weighted_share",)),
+    **dict.fromkeys(("iql", "td3-bc", "rebrac", "awr", "bcq", "bear", "brac"), ("weighted_share",)),
     "cql": ("weighted_share", "cloning_share"),
 }
 

@@ -4,15 +4,18 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.algorithms.conditioning import Statistic
 from offrl.data.buffer import Buffer
+from offrl.data.dataset import Dataset, Episode
 from offrl.data.holdout import TARGETS_OF_EACH_KIND
+from offrl.data.scaling import Scaling
 from offrl.evaluation.scoring import CURVE_EPISODES
 from offrl.experiments.run import Run
 from offrl.nets.frames import Frames
@@ -90,9 +93,32 @@ def _cost(algorithm: Algorithm, spec: Spec) -> Cost:
             buffer = replace(buffer, conditions=row[None])
         if isinstance(inputs, Frames):
             buffer = replace(buffer, frame_moments=(states[0], row), stack=inputs.stack)
-        return buffer
+        return replace(buffer, extras=extras)
 
     try:
+        extras = _stand_in_extras(algorithm, spec)
         return update_cost(algorithm, spec, jax.eval_shape(stand_in))
     except Exception:  # a user's method may be at fault, which fails its own runs and no others
         return Cost(0, 0)
+
+
+def _stand_in_extras(algorithm: Algorithm, spec: Spec) -> Any:
+    """Of a made-up episode, since only their shapes count."""
+    if type(algorithm).extras is Algorithm.extras:
+        return None
+    steps = np.arange(2.0)
+    data = Dataset.from_episodes(
+        [
+            Episode(
+                np.outer(
+                    np.arange(3.0),
+                    np.ones(max(spec.observation_size, 1)) * bool(spec.observation_size),
+                ),
+                steps[:, None],
+                steps,
+                False,
+                True,
+            )
+        ]
+    )
+    return jax.tree.map(jnp.asarray, algorithm.extras(data, steps, Scaling.fit(data), np.ones(2)))

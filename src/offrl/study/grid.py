@@ -6,7 +6,7 @@ import re
 import tomllib
 import typing
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
@@ -28,6 +28,7 @@ from offrl.evaluation.objective import Objective
 from offrl.experiments.run import Problem, Run, adjustments_for, begun_with, method_code
 from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder
+from offrl.runs.records import differences, provenance
 from offrl.runtime.errors import OffrlError, did_you_mean, invalid_values, prefixed, unknown_name
 from offrl.study.results import setting_text
 from offrl.training.preparation import require_learnable
@@ -191,8 +192,6 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
             method = _folder_name(label)
             method += f"-{short_hash(label)}" if alike[method] > 1 else ""
             path = out / "runs" / dataset / scheme.name / method / f"seed-{seed}"
-            if earlier := begun_with(RunFolder(path), name, study.preset):
-                algorithm = configure(name, study.preset, earlier | given, traits=problem.traits)
             run = Run(
                 name,
                 algorithm,
@@ -205,6 +204,15 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
                 codes[name],
                 adjustments,
             )
+            earlier = begun_with(RunFolder(path), name, study.preset)
+            # A study sets work from other versions aside, and starts afresh with today's defaults.
+            if earlier and not differences(
+                provenance(RunFolder(path).record()), provenance(run.record)
+            ):
+                run = replace(
+                    run,
+                    algorithm=configure(name, study.preset, earlier | given, traits=problem.traits),
+                )
             title = f"{label}, {dataset}, {scheme.name}, seed {seed}"
             jobs[path] = Job(title, run, source, RunFolder(path), spec)
     return list(jobs.values())

@@ -82,11 +82,23 @@ def critic_warning(
     check = HeldOutCheck.of(critic, data, buffer, rows, unit)
     found = check(state)
     rewards = check.unit * critic.shaped(np.asarray(buffer.rewards, np.float64)[rows])
-    least, low, most = np.quantile(rewards, [0, 0.01, 1]) / (1 - critic.discount)
-    q, earned, can_end = found["held_out_q"], found["held_out_return"], data.terminals.any()
-    facts = f"it values the logged steps at {q:.3g}, where they went on to earn {earned:.3g}"
-    margin, low = 0.1 * max(abs(least), abs(most)), min(low, 0) if can_end else low
-    if margin and not min(least, 0) - margin <= q <= max(most, 0) + margin:
+    ends, q, earned = (
+        np.asarray(buffer.terminals)[rows],
+        found["held_out_q"],
+        found["held_out_return"],
+    )
+    # An ending's reward comes once, and any other at most for ever.
+    sums = np.where(ends, rewards, rewards / (1 - critic.discount))
+    least, most = (
+        sums[ends].min(initial=0) + sums[~ends].min(initial=0),
+        sums[ends].max(initial=0) + sums[~ends].max(initial=0),
+    )
+    low = min(np.quantile(sums, 0.01), 0 if ends.any() else np.inf)
+    # Logs that are cut short hide the endings that were still to come.
+    earned = min(earned, rewards.mean() / (1 - critic.discount * (1 - ends.mean())))
+    facts = f"it values the logged steps at {q:.3g}, where they were worth about {earned:.3g}"
+    margin = (most - least) / 4
+    if margin and not least - margin <= q <= most + margin:
         return (
             f"The critic has diverged: {facts}, and no policy could earn that. Do not trust this "
             "policy. Try a lower critic_rate or discount, layer_norm=true, or trust-ac."

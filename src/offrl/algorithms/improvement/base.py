@@ -16,7 +16,7 @@ MOST_FORFEIT = 2.0
 
 
 class Stakes(NamedTuple):
-    """Rewards in a unit such that a good step earns 1 more than the worst ones."""
+    """Rewards in a unit such that about 1 is at stake in each step."""
 
     rewards: np.ndarray
     worst: float
@@ -35,7 +35,8 @@ class Stakes(NamedTuple):
         if not can_end:
             rewards, low = rewards - low, 0.0
         low, goes_on = min(low, 0.0), chances * ~ends
-        unit = chances @ np.abs(rewards - low) or 1.0
+        # Where every step costs the same, what is at stake is that cost.
+        unit = max(chances @ np.abs(rewards - low), chances @ np.abs(rewards)) or 1.0
         # An ending forfeits half an episode on average, and the discount sees only a part of that.
         unseen = np.clip(data.lengths.max() / 2 * (1 - discount) - 1, 0, MOST_FORFEIT)
         forfeit = can_end * unseen * (goes_on @ rewards) / (goes_on.sum() or 1) / (1 - discount)

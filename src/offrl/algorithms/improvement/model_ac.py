@@ -41,7 +41,7 @@ VALUE_SIZE = 10.0
 class Extras(NamedTuple):
     rewards: Float[Array, " row"]
     """Standardised."""
-    halves: list[Any]
+    halves: tuple[Any, ...]
     world: World
 
 
@@ -137,7 +137,7 @@ class ModelAC(Improver):
         world = World.of(data, scaling, stakes, chances, self.discount)
         drawn = halves(mixed_with_uniform(weights, weights > 0, 0.5))
         standard = (stakes.rewards - world.reward_mean) / world.reward_std
-        return Extras(standard, [cumulative(half) for half in drawn], world)
+        return Extras(standard, tuple(map(cumulative, drawn)), world)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         clone, seen = self.cloning.init(key, spec).policy, spec.observation_size

@@ -40,11 +40,9 @@ class World(NamedTuple):
     def of(
         cls, data: Dataset, scaling: Scaling, stakes: Stakes, chances: np.ndarray, discount: float
     ) -> "World":
-        rows = thinned(np.flatnonzero((chances > 0) & ~data.leads_nowhere))
-        rows = rows if rows.size else np.arange(1)
-        here, there = (
-            scaling.encode_observations(data.states[x]) for x in (rows, data.next_rows[rows])
-        )
+        rows = thinned(np.flatnonzero(chances))
+        reached = np.where(stakes.ends[rows], rows, data.next_rows[rows])  # no model learns these
+        here, there = (scaling.encode_observations(data.states[x]) for x in (rows, reached))
         references = References.drawn(data, scaling, chances, REFERENCES)
         rewards, ends = stakes.rewards[chances > 0], chances @ stakes.ends
         earned = chances @ stakes.rewards + ends * stakes.ending

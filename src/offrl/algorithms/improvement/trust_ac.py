@@ -49,7 +49,7 @@ class Extras(NamedTuple):
 
     rewards: Float[Array, " row"]
     endings: Float[Array, " row"]
-    halves: list[Any]
+    halves: tuple[Any, ...]
 
 
 class Examples(NamedTuple):
@@ -148,7 +148,7 @@ class TrustAC(Improver):
         # Values are counted from their mean, which is where a new network starts.
         lapsing = 1 - self.discount * (1 - endings)
         centred = VALUE_SIZE * (earned - lapsing * (drawn @ earned) / (drawn @ lapsing))
-        return Extras(centred, endings, [cumulative(half) for half in halves(drawn)])
+        return Extras(centred, endings, tuple(map(cumulative, halves(drawn))))
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         clone = self.cloning.init(key, spec).policy

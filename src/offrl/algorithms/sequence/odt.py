@@ -35,7 +35,7 @@ class ODT(EntropyConstrained):
     action_tokens: shared.ActionTokens = by_preset(True, fast=False)
     timestep_embedding: shared.TimestepEmbedding = False
     return_head: shared.ReturnHead = False
-    dropout: shared.Dropout = by_preset(0.1, fast=0.0)
+    dropout: shared.Dropout = by_preset(0.1, fast=0.05, fast_frames=0.0)
     optimiser_kind: shared.OptimiserKind = by_preset("lamb", fast="adamw")
     learning_rate: shared.LearningRate = by_preset(
         1e-4, fast=3e-3, fast_frames=1e-3, paper_frames=6e-4

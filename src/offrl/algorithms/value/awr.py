@@ -3,13 +3,13 @@
 With G the TD(λ) return along the logged steps:
     V regresses on G
     π maximises min(exp((G − V(s)) / temperature), 20) log π(a | s)
+V is only the actor's baseline, so both learn from the same segments, also if those go by return.
 """
 
 from typing import Annotated, ClassVar, Literal, NamedTuple, final
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 from pydantic import Field
@@ -20,8 +20,7 @@ from offrl.algorithms.learner import Learner, Optimiser, rate_schedule
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value.base import ValueLearner
 from offrl.algorithms.value.iql import advantage_weight
-from offrl.data.buffer import Buffer, has_target
-from offrl.data.dataset import Dataset
+from offrl.data.buffer import Buffer
 from offrl.data.segments import Batch, segments
 from offrl.nets.actors import GaussianActor
 from offrl.nets.frames import Network, network
@@ -82,6 +81,7 @@ class AWR(ValueLearner):
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     optimiser_kind: Literal["momentum", "adam"] = by_preset("momentum", fast="adam")
     """momentum or adam."""
@@ -93,9 +93,6 @@ class AWR(ValueLearner):
     """Steps in a segment. Returns are cut at its end."""
     temperature: Positive = 1.0
     """Lower favours actions with an advantage more."""
-
-    def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
-        return has_target(data, rewards)  # its actor and V share segments, so none is favoured
 
     def optimiser(self, rate: float) -> Optimiser:
         if self.optimiser_kind == "adam":

@@ -199,6 +199,10 @@ class CQL(ValueLearner):
             self.adam(self.critic_rate),
         )
         log_multiplier = Learner.start(jnp.ones(()), optimiser)
+        if spec.discrete and self.cloning_share:
+            raise OffrlError(
+                "With discrete actions cql has no actor to clone: set cloning_share=0."
+            )
         if spec.discrete:
             sizes = inputs, self.critic_hidden, actions * self.quantiles
             net = DiscreteQ(network(*sizes, key=key, **self.value_options(spec)), actions)
