@@ -1,6 +1,7 @@
 """A critic that cannot be right is named wherever its run is shown."""
 
 import jax
+import numpy as np
 import pytest
 from toys import TINY, ledge_arrays, run_command, walk, write_hdf5
 

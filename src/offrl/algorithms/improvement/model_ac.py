@@ -103,7 +103,7 @@ class ModelAC(Improver):
     """Rollouts per update."""
     rollout_length: Count = 8
     """Steps in a rollout."""
-    tolerance: Positive = 0.015
+    tolerance: Positive = 0.008
     """The disagreement at which leaving the clone by its noise costs a good step's reward."""
 
     @model_validator(mode="after")

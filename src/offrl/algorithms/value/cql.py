@@ -144,7 +144,7 @@ class CQL(ValueLearner):
     """standard, square, root, mse, square-balanced, root-balanced or, from Python, a function."""
     penalty_weight: NonNegative = by_preset(
         10.0,
-        fast=30.0,
+        fast=60.0,
         fast_discrete=1.0,
         paper_discrete=1.0,
         fast_maze=1.0,
