@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 
 SAME_MOMENT = 100
@@ -40,7 +40,7 @@ class References(NamedTuple):
     ) -> tuple[np.ndarray, np.ndarray]:
         """The same for the `wanted` rows of `data.states`, among references of other moments."""
         moments = np.arange(len(data.states))
-        leads_on = (data.next_rows != UNKNOWN) & (data.next_rows >= data.steps)
+        leads_on = data.next_rows >= data.steps
         moments[data.next_rows[leads_on]] = np.flatnonzero(leads_on)
         moments = moments[wanted].clip(0, data.steps - 1)
         first = moments - np.minimum(data.timesteps[moments], SAME_MOMENT)

@@ -106,19 +106,7 @@ def _stand_in_extras(algorithm: Algorithm, spec: Spec) -> Any:
     """Of a made-up episode, since only their shapes count."""
     if type(algorithm).extras is Algorithm.extras:
         return None
-    steps = np.arange(2.0)
-    data = Dataset.from_episodes(
-        [
-            Episode(
-                np.outer(
-                    np.arange(3.0),
-                    np.ones(max(spec.observation_size, 1)) * bool(spec.observation_size),
-                ),
-                steps[:, None],
-                steps,
-                False,
-                True,
-            )
-        ]
-    )
+    steps, seen = np.arange(2.0), np.zeros((3, spec.observation_size + 1))
+    seen[1, 1:] = 1  # the first column stays constant, so that networks may see none
+    data = Dataset.from_episodes([Episode(seen, steps[:, None], steps, False, True)])
     return jax.tree.map(jnp.asarray, algorithm.extras(data, steps, Scaling.fit(data), np.ones(2)))

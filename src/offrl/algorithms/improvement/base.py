@@ -3,9 +3,11 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
-from offrl.algorithms.base import Algorithm
+from offrl.algorithms.base import Algorithm, Metrics
 from offrl.algorithms.cloning.weighted_bc import WeightedBC
+from offrl.algorithms.learner import Learner, PolicyState
 from offrl.algorithms.weighting import return_weights
 from offrl.data.buffer import has_target, sole_rewards
 from offrl.data.dataset import Dataset
@@ -69,6 +71,12 @@ class Improver(Algorithm):
             hidden=self.actor_hidden,
             learning_rate=self.cloning_rate,
         )
+
+    def clone(self, state: Any, batch: Any, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+        """The policy is the clone so far, and keeps its own optimiser for later."""
+        (clone,), metrics = self.cloning.update(PolicyState(state.clone), batch.cloning, key)
+        policy = Learner(clone.net, state.policy.optimiser_state)
+        return state._replace(policy=policy, clone=clone), metrics
 
     @property
     def needs_order(self) -> bool:

@@ -21,7 +21,7 @@ from offrl.algorithms import shared
 from offrl.algorithms.base import Count, Inside, Metrics, Phase, Positive, Sizes, Spec
 from offrl.algorithms.improvement.base import Improver, Stakes, halves
 from offrl.algorithms.improvement.rollouts import World, discounted, imagine
-from offrl.algorithms.learner import Learner, Optimiser, PolicyState, polyak, rate_schedule
+from offrl.algorithms.learner import Learner, Optimiser, polyak, rate_schedule
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.weighting import mixed_with_uniform
 from offrl.data.buffer import Buffer, cumulative, draw_by
@@ -166,11 +166,6 @@ class ModelAC(Improver):
             buffer.transitions(self.rollouts, key=key).observations,
             own.world,
         )
-
-    def clone(self, state: State, batch: Examples, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        (clone,), metrics = self.cloning.update(PolicyState(state.clone), batch.cloning, key)
-        policy = Learner(clone.net, state.policy.optimiser_state)
-        return state._replace(policy=policy, clone=clone), metrics
 
     def fit_models(self, state: State, batch: Examples, key: PRNGKeyArray) -> tuple[State, Metrics]:
         optimiser = self.adam(self.model_rate, self.model_share)

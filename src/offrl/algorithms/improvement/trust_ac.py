@@ -19,7 +19,7 @@ from offrl.algorithms import shared
 from offrl.algorithms.base import Count, Metrics, NonNegative, Phase, Spec
 from offrl.algorithms.improvement.base import Improver, Stakes, halves
 from offrl.algorithms.improvement.trust_region import region_around
-from offrl.algorithms.learner import Learner, Optimiser, PolicyState, adam, polyak
+from offrl.algorithms.learner import Learner, Optimiser, adam, polyak
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value.base import bellman_target
 from offrl.algorithms.weighting import mixed_with_uniform
@@ -134,12 +134,9 @@ class TrustAC(Improver):
         spread = mixed_with_uniform(weights, usable, 0.75)
         references = References.drawn(data, scaling, spread, REFERENCES)
         cells, distances = references.nearest_to_logged(data, scaling, np.arange(len(data.states)))
-        excess = distances[data.next_rows] / references.radius(
-            data, scaling, chances, FAMILIAR_SHARE
-        )
-        lost = (self.hazard * (1 - self.discount) * (excess - 1).clip(0, 2)).clip(
-            0, 1
-        ) * ~stakes.ends
+        radius = references.radius(data, scaling, chances, FAMILIAR_SHARE)
+        excess = (distances[data.next_rows] / radius - 1).clip(0, 2)
+        lost = (self.hazard * (1 - self.discount) * excess).clip(0, 1) * ~stakes.ends
         earned = (1 - self.discount) * (stakes.rewards + stakes.ending * stakes.ends)
         earned, endings = earned + lost * stakes.worst, lost + stakes.ends
         episodes = data.per_row(np.arange(data.episodes))
@@ -172,11 +169,6 @@ class TrustAC(Improver):
 
         batches = [*map(transitions, own.halves, jax.random.split(key))]
         return Examples(buffer.transitions(self.batch_size, key=key), batches)
-
-    def clone(self, state: State, batch: Examples, key: PRNGKeyArray) -> tuple[State, Metrics]:
-        (clone,), metrics = self.cloning.update(PolicyState(state.clone), batch.cloning, key)
-        policy = Learner(clone.net, state.policy.optimiser_state)
-        return state._replace(policy=policy, clone=clone), metrics
 
     def critic_loss(
         self, critics: list[Network], state: State, batches: list[Batch], key: PRNGKeyArray

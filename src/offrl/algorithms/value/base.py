@@ -86,9 +86,10 @@ class ValueLearner(Algorithm):
         return adam(rate, self.schedule, self.steps)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
-        usable, held = has_target(data, rewards), self.held_out_rows(data)
+        usable = has_target(data, rewards)
         if not self.weighted_share:
             return usable
+        held = self.held_out_rows(data)
         weights = return_weights(data, rewards, held, RETURN_TEMPERATURE, ignore_jackpots=True)
         return mixed_with_uniform(weights, usable, self.weighted_share)
 

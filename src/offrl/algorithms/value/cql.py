@@ -270,8 +270,10 @@ class CQL(ValueLearner):
         self, critic: DiscreteQ, batches: Batches, backups: Quantiles, weight: Any
     ) -> tuple[Array, Metrics]:
         batch, weighted = batches
-        logged = (critic.quantiles(batch.observations) * batch.actions[..., None]).sum(1)
-        error, q = quantile_loss(logged, backups), critic(weighted.observations)
+        quantiles = critic.quantiles(batch.observations)
+        logged = (quantiles * batch.actions[..., None]).sum(1)
+        q = quantiles.mean(-1) if batch is weighted else critic(weighted.observations)
+        error = quantile_loss(logged, backups)
         gap = self._gap(q.T, jnp.zeros_like(q.T), (q * weighted.actions).sum(-1))
         return error + weight * gap, {"critic_loss": error, "gap": gap, "q": logged.mean()}
 
