@@ -43,6 +43,12 @@ def trained(name, data, **settings):
     return state, metrics
 
 
+def test_failures_keep_some_weight_where_episodes_only_succeed_or_fail():
+    arrays = walk([4] * 20, "t" * 20) | {"rewards": np.tile([0, 0, 0, 1.0, 0, 0, 0, 0], 10)}
+    data = offrl.Dataset.from_arrays(**arrays | {"observations": np.zeros(80)})
+    np.testing.assert_allclose(weights_of(data)[[0, 4]], [1, np.exp(-4)])
+
+
 def test_a_weight_falls_by_e_for_each_temperature_of_the_spread():
     data = bandit(np.zeros(300), np.tile([0.0, 1.0, 2.0], 100))
     np.testing.assert_allclose(weights_of(data, 0.5)[:3], np.exp([-2, -1, 0]), rtol=1e-5)

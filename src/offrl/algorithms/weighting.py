@@ -18,6 +18,8 @@ LUCK = 5.0
 JACKPOTS = 3.0
 GOOD_EPISODES_PER_GROUP = 5
 LEAST_LOG_WEIGHT = -30.0
+FAILURE_LOG_WEIGHT = -4.0
+"""Where episodes only succeed or fail. The way to a goal may cross states that no success did."""
 
 
 def return_weights(
@@ -53,7 +55,8 @@ def return_weights(
         for group in _groups(_starts(data)[ranked], np.arange(len(ranked)), size):
             best[group] = min(high, returns[group].max())
     logs = np.full(data.episodes, LEAST_LOG_WEIGHT)
-    logs[ranked] = ((returns - best) / scale).clip(LEAST_LOG_WEIGHT, 0)
+    least = FAILURE_LOG_WEIGHT if len(np.unique(returns)) == 2 else LEAST_LOG_WEIGHT
+    logs[ranked] = ((returns - best) / scale).clip(least, 0)
     return data.per_row(np.exp(logs))
 
 

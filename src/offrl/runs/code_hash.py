@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "e206e96c"
+SHIPPED_METHODS = "a8cf896d"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
