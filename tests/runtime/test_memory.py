@@ -1,5 +1,7 @@
 """Large data is never copied whole, and what cannot fit is refused."""
 
+from functools import partial
+
 import h5py
 import jax
 import numpy as np
@@ -95,3 +97,22 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "OWN_GROUPS", tmp_path / "own")
     monkeypatch.setattr(memory, "GROUPS", tmp_path)
     assert memory.free_bytes() == 0
+
+
+@pytest.mark.skipif(not memory.MOST_MAPPINGS.exists(), reason="only Linux has this limit")
+def test_a_long_lived_process_gives_back_the_mappings_of_old_programs(tmp_path, monkeypatch):
+    def mappings():
+        return memory.OWN_MAPPINGS.read_text().count("\n")
+
+    def train():
+        offrl.train("bc", offrl.Dataset.from_arrays(**tank_arrays()), steps=1, progress=False)
+
+    programs = [jax.jit(partial(jax.numpy.roll, shift=n)) for n in range(1, 3)]
+    for program in programs:
+        program(np.arange(9.0))
+    train()
+    assert all(program._cache_size() for program in programs)
+    (tmp_path / "limit").write_text(str(mappings()))
+    monkeypatch.setattr(memory, "MOST_MAPPINGS", tmp_path / "limit")
+    train()
+    assert not any(program._cache_size() for program in programs)

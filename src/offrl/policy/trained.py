@@ -25,6 +25,7 @@ from offrl.policy.episodes import Episode, Episodes, controller_for
 from offrl.runs.folder import RunFolder
 from offrl.runtime.errors import OffrlError, prefixed
 from offrl.runtime.files import require_replaceable
+from offrl.runtime.memory import make_room_for_programs
 from offrl.runtime.storage import named_arrays, read_arrays, restore, write_arrays
 
 
@@ -123,6 +124,7 @@ class Policy:
 
     @cached_property
     def _form(self) -> "_Form":
+        make_room_for_programs()
         return _form(self.algorithm, jax.tree.structure(self.actor))
 
     def save(self, path: str | PathLike[str]) -> None:

@@ -1,4 +1,4 @@
-"""Refusing at once what cannot fit in memory, where the system would kill the process later."""
+"""Staying within the limits on memory, past which the system would kill the process."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +10,8 @@ from offrl.runtime.errors import OffrlError
 ROOM_FOR_DATA = 1.5
 """Times its own size."""
 OWN_GROUPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+OWN_MAPPINGS, MOST_MAPPINGS = Path("/proc/self/maps"), Path("/proc/sys/vm/max_map_count")
 
 
 def gigabytes(size: float) -> str:
@@ -27,6 +29,19 @@ def require_memory(what: str, size: float, advice: str, free: float | None = Non
             f"{what} needs about {gigabytes(size)} of memory, and {gigabytes(free)} is free. "
             + advice
         )
+
+
+def make_room_for_programs() -> None:
+    """Forget compiled programs before they use up Linux's memory mappings, which is a crash.
+
+    One method's programs take about a thousand, of some 65,000.
+    """
+    if MOST_MAPPINGS.exists() and (
+        OWN_MAPPINGS.read_bytes().count(b"\n") > int(MOST_MAPPINGS.read_text()) / 2
+    ):
+        import jax  # not above, since reading data needs none
+
+        jax.clear_caches()
 
 
 def _limits() -> Iterator[int]:

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from offrl.algorithms.base import Metrics, Spec, Trainable
 from offrl.data.buffer import Buffer
 from offrl.runtime.errors import OffrlError
+from offrl.runtime.memory import make_room_for_programs
 
 LONGEST_CALL = 25
 """Updates. Few enough that the slowest method returns to the host every few seconds."""
@@ -91,6 +92,7 @@ def partition(algorithm: Trainable, state: Any, buffer: Buffer) -> tuple[Trainab
     A method keeps them, and is compiled for each value, if it branches on one in Python or has
     cached something that may depend on one.
     """
+    make_room_for_programs()
     if vars(algorithm).keys() - type(algorithm).model_fields.keys():
         return algorithm, {}
     numbers = {name: value for name, value in algorithm if isinstance(value, float)}
