@@ -3,7 +3,7 @@ from .catalog import load_dataset as load_dataset
 from .collection.collecting import collect as collect
 from .collection.collecting import record as record
 from .data.dataset import Dataset as Dataset
-from .data.tables.importing import import_table as import_table
+from .data.importing import import_table as import_table
 from .evaluation.analysis.page import analyze as analyze
 from .evaluation.estimation.estimating import estimate as estimate
 from .evaluation.matching import match as match

@@ -3,6 +3,8 @@
 import gzip
 import io
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -11,6 +13,7 @@ from toys import walk, write_hdf5
 
 from offrl import OffrlError, import_table, load_dataset
 
+STORED = Path(__file__).parents[1] / "stored"
 TABLE = pl.DataFrame({"x": np.arange(12.0), "day": 1}).with_columns(
     later=pl.col("x") + 1.5, u=pl.col("x") % 3
 )
@@ -23,7 +26,8 @@ def logs(tmp_path):
     write_hdf5(tmp_path / "log.hdf5", arrays)
     np.savez_compressed(tmp_path / "log.npz", **arrays)
     TABLE.write_csv(tmp_path / "log.csv")
-    import_table(TABLE, out=tmp_path / "minari", episode="day", time="x", **ROLES)
+    import_table(TABLE, out=tmp_path / "imported", episode="day", time="x", **ROLES)
+    shutil.copytree(STORED / "format-1-families" / "swings", tmp_path / "minari")
     (tmp_path / "replay").mkdir()
     for name, array in {
         "$store$_observation": np.ones((4, 84, 84), np.uint8),
@@ -45,15 +49,15 @@ def read(path):
 @pytest.mark.parametrize(
     ("name", "function"),
     [
-        ("log.hdf5", "formats.d4rl.from_rows"),
+        ("log.hdf5", "formats.keys.from_rows"),
         ("log.hdf5", "formats.hdf5.size_as_numbers"),
         ("log.hdf5", "columns.is_frame"),
-        ("log.npz", "formats.d4rl.from_rows"),
+        ("log.npz", "formats.keys.from_rows"),
         ("log.npz", "formats.npz.require_size"),
         ("replay", "formats.dqn_replay.as_flags"),
         ("minari", "formats.minari._unmirrored"),
         ("minari", "formats.minari._is_image"),
-        ("minari", "formats.npz.require_size"),
+        ("imported", "formats.npz.require_size"),
         ("log.csv", "tables.table._tidy"),
         ("log.csv", "tables.columns.as_columns"),
         ("log.csv", "tables.expression.Expression._compiled"),
@@ -80,7 +84,7 @@ def test_a_bug_in_a_reader_shows_as_itself(logs, monkeypatch, name, function):
         "log.npz",
         "replay/$store$_observation_ckpt.0.gz",
         "replay/$store$_reward_ckpt.0.gz",
-        "minari/data/table_links.npz",
+        "imported/data/steps.npz",
     ],
 )
 def test_damage_anywhere_is_never_a_traceback(logs, part):
@@ -101,7 +105,7 @@ def test_damage_anywhere_is_never_a_traceback(logs, part):
         ("observation_space", '{"type": "Box", "shape": 3}', "Bad key observation_space = 3"),
         ("env_spec", '{"id": "A-v0", "kwargs": [1]}', "Bad key env_spec"),
         ("data_format", "zarr", "'hdf5', 'arrow' or 'parquet'"),
-        ("target_episodes", [9], "a target episode"),
+        ("target_episodes", [999], "a target episode"),
     ],
 )
 def test_bad_minari_metadata_is_named(logs, key, value, message):

@@ -150,11 +150,11 @@ def test_whole_number_actions_stay_continuous():
     [
         ("observations", lambda x: np.where(x == x[7, 1], np.nan, x), "NaN at row 7, column 1"),
         ("rewards", lambda x: np.where(x == x[3], np.inf, x), "'rewards' is infinite at row 3"),
-        ("actions", lambda x: x[:-1], "'actions' has 19 rows but 'rewards' has 20"),
+        ("actions", lambda x: x[:-1], "'actions' has 19 rows but there are 20 steps"),
         ("observations", lambda x: x[:-2], "'observations' has 18 rows"),
         ("terminals", lambda x: x * 2, "must be 0 or 1, but row 9 is 2"),
         ("rewards", lambda x: np.stack([x, x], 1), "one value per step"),
-        ("actions", lambda x: x.astype(str), "'actions' must be numbers"),
+        ("actions", lambda x: x.astype(complex), "'actions' must be numbers"),
         ("rewards", lambda x: x[:0], "no steps"),
     ],
 )
@@ -256,7 +256,7 @@ def test_rewards_that_tell_nothing_are_reported_whatever_the_flags():
 def test_a_switch_among_continuous_actions_is_named():
     arrays = walk([50], "o")
     arrays["actions"] = np.column_stack([arrays["actions"], np.arange(50) % 2])
-    assert "whole numbers in action column 1." in warnings_of(arrays)
+    assert "two values in action column 1." in warnings_of(arrays)
 
 
 def test_one_fault_in_many_columns_is_one_line():

@@ -51,7 +51,7 @@ def test_decision_transformer_pickles(tmp_path, protocol):
 def test_no_code_in_a_file_runs(tmp_path, suffix):
     payload = Runs(os.mkdir, str(tmp_path / "ran"))
     pickled(tmp_path, [{"observations": payload}])
-    np.savez(tmp_path / "log.npz", obs=np.array([payload]), episode_starts=[1])
+    np.savez(tmp_path / "log.npz", obs=np.array([payload]), actions=[1], episode_starts=[1])
     with pytest.raises(OffrlError, match=r"asks to run \w+\.mkdir|never loaded"):
         load_dataset(tmp_path / f"log.{suffix}")
     assert not (tmp_path / "ran").exists()
@@ -63,7 +63,7 @@ def test_bad_pickles_are_refused_by_episode_and_cause(tmp_path):
     for _ in range(4):
         repeated = [repeated] * 100
     for content, message in [
-        ({"a": 1}, "list of episodes"),
+        ([1, 2], "list of episodes"),
         ([good[0], good[1] | {"actions": good[1]["actions"][1:]}], "episode 1: Unequal lengths"),
         ([good[0] | {"rewards": good[0]["rewards"].astype(object)}], "only numbers"),
         ([good[0] | {"rewards": Runs(np.ndarray, (1,), "O", bytes(8))}], "not a whole pickle"),

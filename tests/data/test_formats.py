@@ -14,7 +14,7 @@ from toys import walk, write_hdf5
 
 from offrl import Dataset, OffrlError, load_dataset
 from offrl.data.inspection import summarise
-from offrl.envs.making import join_parts
+from offrl.envs.observations import laid_out
 from offrl.experiments.run import Problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:minari")
@@ -84,7 +84,7 @@ def test_reads_what_minari_writes(write_minari, storage, space):
     assert data.truncated.sum() == 4
     np.testing.assert_allclose(data.actions[data.last_rows, 0], np.arange(12) / 10, atol=1e-6)
     # Live observations are joined in the same order as stored ones.
-    joined = [[join_parts(o, data.origin.observation_keys) for o in each] for each in episodes]
+    joined = [[laid_out(o, data.origin) for o in each] for each in episodes]
     np.testing.assert_array_equal(data.observations, np.concatenate([e[:-1] for e in joined]))
     np.testing.assert_array_equal(
         data.states[data.next_rows], np.concatenate([each[1:] for each in joined])
@@ -183,12 +183,12 @@ def test_cut_foreign_and_incomplete_files_are_refused_by_name(tmp_path):
         path.write_bytes(content)
         with pytest.raises(OffrlError, match=rf"log\.hdf5: not a {problem}"):
             load_dataset(path)
-    arrays["Time_outs"] = arrays.pop("timeouts")
-    with pytest.raises(OffrlError, match="'Time_outs' where D4RL's layout has 'timeouts'"):
+    arrays["hit_time_limit"] = arrays.pop("timeouts")
+    with pytest.raises(OffrlError, match=r"'timeouts' is missing.*hit_time_limit.*--timeout KEY"):
         load_dataset(write_hdf5(path, arrays))
-    arrays["reward"] = arrays.pop("rewards")
+    arrays["rewrad"] = arrays.pop("rewards")
     with pytest.raises(
-        OffrlError, match=r"log\.hdf5: the key 'rewards' is missing; found .*reward"
+        OffrlError, match=r"log\.hdf5: the key 'rewards' is missing; found .*rewrad"
     ):
         load_dataset(write_hdf5(path, arrays))
     with pytest.raises(OffrlError, match=r"Did you mean 'log\.hdf5'"):
@@ -290,8 +290,9 @@ def test_a_mirrored_evaluation_maze_is_turned_back(write_minari):
 
 def test_an_npz_that_declares_more_than_memory_holds_is_refused_unread(tmp_path):
     header = {"descr": "|i1", "fortran_order": False, "shape": (10**10, 3)}
+    np.savez(tmp_path / "log.npz", actions=[1], terminals=[1])
     with (
-        zipfile.ZipFile(tmp_path / "log.npz", "w") as file,
+        zipfile.ZipFile(tmp_path / "log.npz", "a") as file,
         file.open("observations.npy", "w") as x,
     ):
         np.lib.format.write_array_header_1_0(x, header)

@@ -147,7 +147,7 @@ def test_frames_and_parquet_give_the_same_and_minari_loads_it(tmp_path):
             {"time": "t"},
             "goes back in table row 11",
         ),
-        ("x,u,r / °C,%,EUR / 1,2,3", {}, "'°C', which is not a number.*table row 2"),
+        ("x,u,r / 1,2,3 / °C,%,EUR / 1,2,3", {}, "'°C', which is not a number.*table row 3"),
         ("x,u,r / 1,2,3 /  / ,2,3 / 1,NaN,3", {}, "'x' in table row 4; 'u' in table row 5"),
         ("x;u;r / 1,500;2;3", {}, "does not settle"),
         ("x;u;r / 1.500;2;3", {}, "does not settle"),
@@ -332,7 +332,7 @@ def test_no_step_leads_across_a_gap_within_an_episode(tmp_path):
     data = imported(tmp_path, text, episode="e", time="t", out=tmp_path / "out")
     assert (data.lengths.tolist(), np.flatnonzero(data.leads_nowhere).tolist()) == ([29], [11, 28])
     assert offrl.load_dataset(tmp_path / "out").content_hash == data.content_hash
-    (tmp_path / "out" / "data" / "table_links.npz").unlink()
+    (tmp_path / "out" / "data" / "steps.npz").unlink()
     with pytest.raises(offrl.OffrlError, match="missing or damaged"):
         offrl.load_dataset(tmp_path / "out")
 

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -14,6 +14,7 @@ from offrl.algorithms.conditioning import Conditioning, Statistic
 from offrl.algorithms.presets import Settings, by_preset
 from offrl.data import holdout
 from offrl.data.buffer import Buffer
+from offrl.data.choices import Choices
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
@@ -79,17 +80,26 @@ class Spec:
     frame_shape: tuple[int, ...] = ()
     condition_size: int = 1
     """Of the statistic of its future that each step is conditioned on."""
+    choices: Choices = field(default_factory=Choices)
+    """The discrete parts of an action, and the inputs that say which values are allowed."""
+
+    @property
+    def label_groups(self) -> tuple[tuple[int, int], ...]:
+        """Where the indicators of each category start and stop among the inputs."""
+        _, starts, counts = np.unique(self.columns, return_index=True, return_counts=True)
+        return tuple((int(n), int(n + k)) for n, k in zip(starts, counts, strict=True) if k > 1)
 
     @classmethod
     def of(cls, scaling: Scaling, horizon: int) -> "Spec":
         """With nothing of the rewards yet."""
         return cls(
             observation_size=len(scaling.columns),
-            action_size=len(scaling.choices if scaling.discrete else scaling.action_low),
+            action_size=len(scaling.outputs[0]),
             horizon=horizon,
             columns=tuple(scaling.columns.tolist()),
             discrete=scaling.discrete,
             frame_shape=scaling.frame_shape,
+            choices=scaling.action_choices(by_input=True),
         )
 
 
@@ -206,6 +216,14 @@ class Algorithm(Trainable):
     def needs_episodes(self) -> bool:
         """Whether it goes by returns or histories, which single transitions do not have."""
         return self.conditioning is not None or self.history > 1
+
+    @property
+    def needs_rewards(self) -> bool:
+        """Whether it cannot learn from demonstrations that have none."""
+        asked = self.conditioning
+        if isinstance(asked, Statistic):
+            return asked.feature in ("reward", "step")
+        return asked != "goal"
 
     @property
     def needs_order(self) -> bool:

@@ -18,8 +18,8 @@ LUCK = 5.0
 JACKPOTS = 3.0
 GOOD_EPISODES_PER_GROUP = 5
 LEAST_LOG_WEIGHT = -30.0
-FAILURE_LOG_WEIGHT = -4.0
-"""Where episodes only succeed or fail. The way to a goal may cross states that no success did."""
+FEW_OUTCOMES, FAILURE_LOG_WEIGHT = 5, -4.0
+"""With so few returns, a failure says little of its steps, and the way may lead through them."""
 
 
 def return_weights(
@@ -38,6 +38,8 @@ def return_weights(
     if data.is_loose or not ranked.size:
         return np.ones(data.steps)
     rewards = rewards.astype(np.float64)
+    if data.is_bandit:  # one reward is mostly luck, and any curve in the weights would seek risk
+        return np.maximum((rewards - rewards.min()) / (np.ptp(rewards) or 1), 1e-6)
     returns, lengths = data.per_episode(rewards)[ranked], data.lengths[ranked]
     if not data.terminals.any() and np.ptp(lengths):  # then no policy decided those lengths
         returns *= np.average(lengths, weights=lengths) / lengths
@@ -55,7 +57,7 @@ def return_weights(
         for group in _groups(_starts(data)[ranked], np.arange(len(ranked)), size):
             best[group] = min(high, returns[group].max())
     logs = np.full(data.episodes, LEAST_LOG_WEIGHT)
-    least = FAILURE_LOG_WEIGHT if len(np.unique(returns)) == 2 else LEAST_LOG_WEIGHT
+    least = FAILURE_LOG_WEIGHT if len(np.unique(returns)) <= FEW_OUTCOMES else LEAST_LOG_WEIGHT
     logs[ranked] = ((returns - best) / scale).clip(least, 0)
     return data.per_row(np.exp(logs))
 

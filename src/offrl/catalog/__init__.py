@@ -1,6 +1,7 @@
 """From what a user calls a dataset to the dataset: a path, or a name to record or download."""
 
 import os
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from os import PathLike
@@ -9,8 +10,11 @@ from pathlib import Path
 from offrl.catalog import builtin, downloads
 from offrl.catalog.cache import cache_folder
 from offrl.data.dataset import Dataset
+from offrl.data.declaring import as_summarised
 from offrl.data.formats import dqn_replay, minari
+from offrl.data.formats.keys import Declared
 from offrl.data.reading import read_dataset
+from offrl.data.schema import Schema
 from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record
@@ -20,9 +24,21 @@ from offrl.runtime.files import write_atomically
 MOST_REPLAY_STEPS = 4_000_000
 
 
-def load_dataset(source: str | PathLike[str]) -> Dataset:
-    """Read a file or folder, a built-in name, a D4RL name or a Minari id."""
-    return load_from(Path(), source)
+def load_dataset(
+    source: str | PathLike[str],
+    *,
+    keys: Mapping[str, str] | None = None,
+    discrete: bool = False,
+    categories: str | Iterable[str] = (),
+) -> Dataset:
+    """Read a file or folder, a built-in name, a D4RL name or a Minari id.
+
+    `keys` gives a file's own name for any argument of `Dataset.from_arrays`, as in
+    {"observations": "sensors"}, or for its `episode_ids` or `episode_starts`. The other options are
+    those of `from_arrays`.
+    """
+    data = load_from(Path(), source, Declared(keys or {}, discrete, categories))
+    return replace(data, source=None) if keys else data
 
 
 def as_dataset(data: Dataset | str | PathLike[str]) -> Dataset:
@@ -57,7 +73,9 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
     source, wanted = record["source"], record["data"]["hash"]
     for place in [given] if given is not None else _places(run, source, wanted) if source else []:
         try:
-            if (data := as_dataset(place)).content_hash == wanted or _was_misread(data, record):
+            if _was_misread(data := as_dataset(place), record):
+                return data
+            if (data := as_summarised(data, record["data"])).content_hash == wanted:
                 return data
             reason = f"{data.origin.name} is other data."
         except OffrlError as error:
@@ -69,7 +87,8 @@ def _was_misread(data: Dataset, record: Record) -> bool:
     """Whether this is the file of a run from before offrl read it otherwise, as it now notes."""
     stored, is_older = record["data"], "code" not in record
     alike = [data.origin.name, [float(data.actions.min()), float(data.actions.max())]]
-    is_reread = data.is_unordered or not set(data.notes) <= set(stored["warnings"])
+    is_recoded = data.schema != Schema() or data.is_bandit
+    is_reread = is_recoded or data.is_unordered or not set(data.notes) <= set(stored["warnings"])
     return is_older and is_reread and alike == [stored["name"], stored.get("action_range")]
 
 
@@ -80,16 +99,18 @@ def _places(run: RunFolder, source: str, content_hash: str) -> list[str]:
     return [*noted, *(str(path) for path in nearby if path.exists()), source]
 
 
-def load_from(base: Path, source: str | PathLike[str]) -> Dataset:
+def load_from(base: Path, source: str | PathLike[str], declared: Declared | None = None) -> Dataset:
     """As `load_dataset`, with paths that start at `base`."""
     path, name = base / Path(source).expanduser(), source if isinstance(source, str) else ""
     is_named = builtin.recognises(name) or name in downloads.D4RL_FILES
     # A study's output folder may well share its name with a dataset.
     if path.exists() and not (is_named and path.is_dir() and not minari.data_folder(path)):
-        return replace(read_dataset(path), source=str(path.resolve()))
+        return replace(read_dataset(path, declared), source=str(path.resolve()))
     folder, _, size = str(path).rpartition(":")
     if folder and dqn_replay.checkpoints(Path(folder)):
-        data = read_dataset(Path(folder), builtin.sized_steps(path.name, size, MOST_REPLAY_STEPS))
+        data = read_dataset(
+            Path(folder), declared, builtin.sized_steps(path.name, size, MOST_REPLAY_STEPS)
+        )
         return replace(data, source=f"{Path(folder).resolve()}:{size}")
     if builtin.recognises(name):
         stored = builtin.fetch(name)
@@ -102,5 +123,5 @@ def load_from(base: Path, source: str | PathLike[str]) -> Dataset:
         beside = [each.name for each in path.parent.glob("*")]
         hint = did_you_mean(path.name, [*beside, *builtin.NAMES, *downloads.D4RL_FILES])
         raise OffrlError(f"{path} does not exist, and is no name in `offrl list`.{hint}")
-    data = read_dataset(stored)
+    data = read_dataset(stored, declared)
     return replace(data, origin=replace(data.origin, name=name), source=name)

@@ -10,19 +10,19 @@ from offrl.cli.app import Values, app, as_rows
 
 @app.command(name="import", sort_key=9)
 def import_table(
-    table: Path,
-    /,
-    *,
-    observations: str,
-    actions: str,
-    reward: Annotated[str, Parameter(allow_leading_hyphen=True)],
+    *logs: str,
     out: Path,
+    observations: str | None = None,
+    actions: str | None = None,
+    reward: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     next_observations: str | None = None,
     episode: str | None = None,
     time: str | None = None,
     terminal: str | None = None,
     timeout: str | None = None,
     discrete: bool = False,
+    categories: str | None = None,
+    allowed: str | None = None,
     reward_timing: str = "same",
     action_limits: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
     gap: float | None = None,
@@ -32,24 +32,25 @@ def import_table(
     date_order: str | None = None,
     encoding: str = "utf-8",
 ) -> None:
-    """Turn a table of logs, a row per step, into a dataset.
+    """Turn tables with a row per step, or a file of arrays, into a dataset.
 
     Parameters
     ----------
-    table
-        A CSV, TSV or Parquet file.
+    logs
+        CSV, TSV or Parquet files, or a pattern for them; or one npz, HDF5 or pickle file or folder.
     observations
-        Column names or patterns, as in level,temp_*.
+        Column names or patterns, as in level,temp_*. In a file of arrays, the options name keys.
     actions
         Likewise: what was done in answer to that row's observation.
     reward
-        A column, or arithmetic over columns, as in "-abs(level - 50) - 0.1 * valve^2".
+        A column, or arithmetic over columns, as in "-abs(level - 50) - 0.1 * valve^2". Logs without
+        one can only be cloned.
     out
         The folder for the Minari dataset.
     next_observations
         The columns that hold what each action led to; by default those named as next_level is.
     episode
-        The columns that identify an episode.
+        The columns that identify an episode. Each row's file is in the column `file`.
     time
         The column that orders the rows: dates, seconds or a counter. Gaps end episodes.
     terminal
@@ -57,7 +58,11 @@ def import_table(
     timeout
         Likewise for an episode that was stopped but could have gone on.
     discrete
-        The action is a choice, coded as a whole number.
+        Every action is a choice, coded as a whole number.
+    categories
+        The observations and actions whose numbers are labels. Words and Booleans always are.
+    allowed
+        The columns that are 1 where an action was allowed, each named after it, as in can_*.
     reward_timing
         same if a row's reward is for that row's action; next if it is on the row after.
     action_limits
@@ -75,12 +80,12 @@ def import_table(
     encoding
         The text's encoding, such as cp1252 or utf-16.
     """
-    options = dict(locals())
+    options = {name: x for name, x in locals().items() if x is not None and name != "logs"}
     from offrl.cli.printing import print_dataset
+    from offrl.data import importing
     from offrl.data.inspection import summarise
-    from offrl.data.tables import importing
 
-    print_dataset(summarise(importing.import_table(**options)))
+    print_dataset(summarise(importing.import_table(logs, **options)))
     print(f"The dataset is in {out}")
 
 

@@ -1,6 +1,7 @@
 """Results on standard output."""
 
 import json
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +33,7 @@ def _facts(facts: dict[str, Any]) -> Table:
     table.add_column(overflow="fold")
     for name, value in facts.items():
         if value is not None:
-            table.add_row(name, printable(str(value)))
+            table.add_row(printable(name), printable(str(value)))
     return table
 
 
@@ -47,24 +48,39 @@ def print_json(content: Record) -> None:
 
 def print_dataset(summary: Record) -> None:
     endings = ", ".join(f"{summary[k]:,} {k}" for k in ("terminated", "truncated", "unfinished"))
-    kind = "discrete" if summary["discrete"] else "continuous"
-    low, high = summary["action_range"]
+    taken = [each for each in summary["categories"] if each["kind"] == "action"]
+    is_discrete = summary["discrete"] or len(taken) == math.prod(summary["action_shape"])
+    kind = "discrete" if is_discrete else "continuous and discrete" if taken else "continuous"
+    span = "" if taken else ", from {:.4g} to {:.4g}".format(*summary["action_range"])
+    is_bandit, earned = summary["is_bandit"], "reward" if summary["is_bandit"] else "return"
     facts = {
         "dataset": summary["name"],
         "environment": summary["env"],
         "steps": f"{summary['steps']:,}",
-        "episodes": f"{summary['episodes']:,}: {endings}",
-        "mean return": f"{summary['return_mean']:.6g} ± {summary['return_std']:.4g}",
-        "of whole episodes": f"{summary['whole_return_mean']:.6g}"
-        if summary["whole_return_mean"] != summary["return_mean"]
-        else None,
-        "returns": _spread(summary["return_quartiles"]),
-        "lengths": _spread(summary["length_quartiles"]),
+        "episodes": f"{summary['episodes']:,}"
+        + (" of one step each, so this is a bandit log" if is_bandit else f": {endings}"),
+    }
+    if summary["has_rewards"]:
+        facts[f"mean {earned}"] = f"{summary['return_mean']:.6g} ± {summary['return_std']:.4g}"
+        if summary["whole_return_mean"] != summary["return_mean"]:
+            facts["of whole episodes"] = f"{summary['whole_return_mean']:.6g}"
+        facts[f"{earned}s"] = _spread(summary["return_quartiles"])
+        for each in summary["by_action"]:
+            mean = f"{each['steps']:,} steps, mean reward {each['reward_mean']:.4g}"
+            facts[f"action {each['action']!r}"] = mean
+    facts |= {
+        "lengths": None if is_bandit else _spread(summary["length_quartiles"]),
         "observations": f"shape {summary['observation_shape']}",
         "observation columns": ", ".join(summary["observation_names"]) or None,
         "action columns": ", ".join(summary["action_names"]) or None,
-        "actions": f"shape {summary['action_shape']}, {kind}, from {low:.4g} to {high:.4g}",
+        "actions": f"shape {summary['action_shape']}, {kind}{span}"
+        + (", with a mask of those allowed" if summary["has_masks"] else ""),
     }
+    for each in summary["categories"][:30]:
+        names, column = summary[f"{each['kind']}_names"], each["column"]
+        name = repr(names[column]) if names else f"{each['kind']} {column}"
+        more = f" and {rest:,} more" if (rest := each["count"] - len(each["labels"])) else ""
+        facts[f"labels of {name}"] = ", ".join(map(str, each["labels"])) + more
     warnings = [f"Warning: {warning}" for warning in summary["warnings"]]
     _show(_facts(facts), "", *(warnings or ["Nothing suspicious."]))
 
@@ -132,6 +148,9 @@ def print_export(about: Record, file: Path) -> None:
         "outputs": "action, unfamiliarity" + (", next_state" if size else ""),
         "observation columns": ", ".join(about["observation_names"]) or None,
         "action columns": ", ".join(about["action_names"]) or None,
+        "labels": "given and taken as the codes in the file's metadata"
+        if about["observation_labels"] or about["action_labels"]
+        else None,
         "action limits": ", ".join(f"{low:.6g} to {high:.6g}" for low, high in limits),
         "target return": None if target is None else f"{target:.6g}",
         "largest difference": f"{about['largest_difference']:.1g} of an action's range",

@@ -18,7 +18,8 @@ from offrl.collection import recording, selection
 from offrl.collection.online import AgentFolder, train_agent
 from offrl.collection.recording import DEFAULT_STEPS, MOST_STEPS, QUALITIES, Controller
 from offrl.data.formats.minari_writing import Recording, describe_space
-from offrl.envs.making import as_taken, checked, first_observation, make_env, next_observation
+from offrl.envs.making import checked, first_observation, make_env, next_observation
+from offrl.envs.spaces import as_taken
 from offrl.envs.task import (
     Task,
     import_named_module,
@@ -193,7 +194,7 @@ def _named_policy(name: str) -> Policy | Callable[[Any], Any]:
 
 def _controller(policy: Policy | Callable[[Any], Any], space: gym.Space, seed: int) -> Controller:
     """One episode's control, whose actions are checked and kept within the limits."""
-    episode = policy.start(seed=seed) if isinstance(policy, Policy) else None
+    episode = policy.start(seed=seed, allow_unseen=True) if isinstance(policy, Policy) else None
 
     def control(observation: Any, reward: float | None) -> np.ndarray:
         given = episode.act(observation, reward) if episode else policy(observation)  # type: ignore[operator]

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from offrl.envs.making import as_taken
+from offrl.envs.spaces import as_taken
 from offrl.runtime.storage import Arrays, read_arrays, write_arrays
 
 

@@ -34,7 +34,7 @@ def by_blocks(function: Callable[..., np.ndarray], *arrays: np.ndarray) -> np.nd
     """`function(*arrays)`, for a function that treats each row alone."""
     sample = function(*(array[:0] for array in arrays))
     result = aligned_empty((len(arrays[0]), *sample.shape[1:]), sample.dtype)
-    for rows in blocks(arrays[0]):
+    for rows in blocks(max(arrays[0], result, key=np.size)):
         result[rows] = function(*(array[rows] for array in arrays))
     return result
 

@@ -1,7 +1,8 @@
 """Turning what a file or a caller gives into checked arrays with one row per step."""
 
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,6 +13,8 @@ from offrl.runtime.errors import OffrlError, did_you_mean, restated
 from offrl.runtime.memory import require_memory
 
 LARGEST_ARRAY_BYTES = 32 * 2**30
+ROWS_PER_FILE = 10**10
+"""Of several tables, the nth has its rows numbered from n times this."""
 
 
 def as_numbers(name: str, values: ArrayLike, *, copy: bool = True) -> np.ndarray:
@@ -68,7 +71,7 @@ def require_rows(steps: int, **arrays: np.ndarray) -> None:
     for name, array in arrays.items():
         if len(array) != steps:
             raise OffrlError(
-                f"Unequal lengths: {name!r} has {len(array)} rows but 'rewards' has {steps}."
+                f"Unequal lengths: {name!r} has {len(array)} rows but there are {steps} steps."
             )
 
 
@@ -90,11 +93,11 @@ def require_size(name: str, size: int) -> None:
         require_memory(repr(name), size, "Use a part of the data.")
 
 
-def missing_key(key: str, present: Iterable[object]) -> OffrlError:
+def missing_key(key: str, present: Iterable[object], hints: bool = True) -> OffrlError:
     names = [str(name) for name in present]
     found = ", ".join(names[:12]) or "nothing"
     hint = did_you_mean(key, names).replace("Did you mean", "Should that be the name of")
-    return OffrlError(f"the key {key!r} is missing; found {found}.{hint}")
+    return OffrlError(f"the key {key!r} is missing; found {found}.{hint * hints}")
 
 
 def flatten(array: np.ndarray) -> np.ndarray:
@@ -113,3 +116,16 @@ def list_rows(rows: np.ndarray | list[str], noun: str = "row") -> str:
     shown = ", ".join(str(row) for row in rows[:5])
     more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
     return f"{noun}{'s' if len(rows) > 1 else ''} {shown}{more}"
+
+
+def table_rows(rows: ArrayLike) -> str:
+    numbers = np.sort(np.asarray(rows, np.int64))
+    places = zip(*np.divmod(numbers[:5], ROWS_PER_FILE), strict=True)
+    shown = [f"{row} of table #{file}" if file else str(row) for file, row in places]
+    return list_rows(shown + [""] * (len(numbers) - 5), "table row")
+
+
+def naming_files(text: str, files: Sequence[str]) -> str:
+    """`text` with the tables' names where `table_rows` wrote their numbers."""
+    names = {str(number): name for number, name in enumerate(files, 1)}
+    return re.sub(r"table #(\d+)", lambda found: names.get(found[1], found[0]), text)

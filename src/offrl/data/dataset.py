@@ -1,6 +1,7 @@
 """The one type that holds logged episodes."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -8,11 +9,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.data import boundaries, order
-from offrl.data.blocks import joined, rows_differ
-from offrl.data.columns import as_flags, as_numbers, as_scalars, flatten, list_rows, require_rows
+from offrl.data import declaring, order
+from offrl.data.blocks import joined
+from offrl.data.columns import (
+    as_numbers,
+    as_scalars,
+    list_rows,
+    naming_files,
+    require_rows,
+    table_rows,
+)
 from offrl.data.frames import is_frame
 from offrl.data.hindsight import Example
+from offrl.data.schema import Schema
 from offrl.runtime.errors import OffrlError, require_count
 
 UNKNOWN = -1
@@ -51,6 +60,8 @@ class Origin:
     action_names: tuple[str, ...] = ()
     action_limits: tuple[tuple[float, ...], tuple[float, ...]] | None = None
     """The lows and the highs that were declared for an imported table."""
+    files: tuple[str, ...] = ()
+    """The names of the tables, if several were imported as one."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -80,32 +91,42 @@ class Dataset:
     """The row that each of `states` came from, if it was imported or reading moved rows."""
     has_breaks: bool = True
     """Some episodes may end only because the next observation is not the following row."""
+    schema: Schema = field(default_factory=Schema)
 
     @classmethod
     def from_arrays(
         cls,
         *,
-        observations: ArrayLike,
-        actions: ArrayLike,
-        rewards: ArrayLike,
+        observations: Any,
+        actions: Any,
+        rewards: ArrayLike | None = None,
         terminals: ArrayLike | None = None,
         timeouts: ArrayLike | None = None,
-        next_observations: ArrayLike | None = None,
+        next_observations: Any = None,
         episode_ends: ArrayLike | None = None,
+        action_masks: ArrayLike | None = None,
+        next_action_masks: ArrayLike | None = None,
         discrete: bool = False,
+        categories: str | Iterable[str] = (),
         in_order: bool = False,
         copy: bool = True,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
 
-        `episode_ends` marks last rows that are known without saying why the episode ended.
+        Observations and actions are arrays of numbers or words, or dicts of such arrays.
         `observations` may hold one more row per episode: the state that its last action reached.
+        `episode_ends` marks last rows that are known without saying why the episode ended.
+        `action_masks` are 1 for each discrete action that was allowed.
+        Numbers are measurements and continuous actions, unless all actions are `discrete`, or
+        `categories` names them, as in "observations", "actions[1]" or a dict's key.
         `in_order` vouches that the rows follow each other, where they do not show it.
-        Actions are continuous unless `discrete` is set. With `copy=False` the dataset may keep the
-        arrays themselves, which must then never change.
+        With `copy=False` the dataset may keep the arrays themselves, which must then never change.
         """
+        from offrl.data.rows import from_rows  # not above, since it builds this class
+
         given = observations, actions, rewards, terminals, timeouts, next_observations, episode_ends
-        return from_rows(*given, discrete=discrete, in_order=in_order, copy=copy)
+        options: Any = {"discrete": discrete, "categories": categories, "in_order": in_order}
+        return from_rows(*given, action_masks, next_action_masks, copy=copy, **options)
 
     @classmethod
     def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
@@ -127,19 +148,19 @@ class Dataset:
         terminals, timeouts = np.zeros((2, offsets[-1]), bool)
         terminals[last_rows] = [episode.terminated for episode in episodes]
         timeouts[last_rows] = [each.truncated and not each.terminated for each in episodes]
-        return cls(
+        data = cls(
             states=joined(
                 [each.observations[: len(each.rewards)] for each in episodes]
                 + [each.observations[len(each.rewards) :] for each in episodes]
             ),
             next_rows=next_rows,
-            actions=_as_actions(joined([each.actions for each in episodes]), discrete, False),
+            actions=joined([each.actions for each in episodes]),
             rewards=np.concatenate([episode.rewards for episode in episodes]),
             terminals=terminals,
             timeouts=timeouts,
             offsets=offsets,
-            discrete=discrete,
         )
+        return declaring.declared(ended_if_bandit(data), discrete, ())
 
     @property
     def steps(self) -> int:
@@ -225,6 +246,18 @@ class Dataset:
         alone = self.unfinished & (self.lengths == 1) & (self.next_rows[self.last_rows] != UNKNOWN)
         return self.has_breaks and bool(alone.sum() >= max(10, self.episodes / 10))
 
+    @property
+    def is_bandit(self) -> bool:
+        """Each step is a whole episode: a context, an action and its reward."""
+        return self.steps == self.episodes and bool(self.terminals.all())
+
+    def require_rewards(self, need: str) -> None:
+        if not self.schema.has_rewards:
+            raise OffrlError(
+                f"{need} needs rewards, and {self.origin.name} has none. Clone it with bc, or "
+                "import it again with --reward."
+            )
+
     def require_order(self) -> None:
         if self.is_unordered:
             raise OffrlError(
@@ -250,7 +283,9 @@ class Dataset:
     def rows_text(self, rows: np.ndarray) -> str:
         """Rows as the user knows them."""
         numbers = rows if self.table_rows is None else self.table_rows[rows]
-        return list_rows(numbers, "table row" if self.origin.observation_names else "row")
+        if not self.origin.observation_names:
+            return list_rows(numbers)
+        return naming_files(table_rows(numbers), self.origin.files)
 
     def columns_text(self, kind: str, columns: ArrayLike) -> str:
         """Observation or action columns, by name if they have one."""
@@ -301,8 +336,12 @@ class Dataset:
 
     def running_sum(self, values: np.ndarray) -> np.ndarray:
         """Sum one value per row from each episode's start, up to and including that row."""
-        parts = np.split(values, self.offsets[1:-1])
-        return np.concatenate([np.cumsum(part, dtype=np.float64) for part in parts])
+        sums, lengths = np.empty(self.steps), self.lengths
+        order = np.argsort(lengths, kind="stable")
+        for alike in np.split(order, np.flatnonzero(np.diff(lengths[order])) + 1):
+            rows = self.offsets[alike, None] + np.arange(lengths[alike[0]])
+            sums[rows] = values[rows].cumsum(1, np.float64)
+        return sums
 
     @cached_property
     def content_hash(self) -> str:
@@ -312,6 +351,8 @@ class Dataset:
         for array in (self.states, *steps, self.offsets):
             digest.update(f"{array.dtype.str}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
+        if self.schema != Schema():
+            digest.update(repr(self.schema).encode())
         return digest.hexdigest()
 
     def __repr__(self) -> str:
@@ -348,117 +389,8 @@ class Episode:
         return cls(seen, taken, earned, terminated, truncated)
 
 
-def from_rows(
-    observations: ArrayLike,
-    actions: ArrayLike,
-    rewards: ArrayLike,
-    terminals: ArrayLike | None = None,
-    timeouts: ArrayLike | None = None,
-    next_observations: ArrayLike | None = None,
-    episode_ends: ArrayLike | None = None,
-    *,
-    discrete: bool = False,
-    in_order: bool = False,
-    copy: bool = False,
-    joins_terminal_runs: bool = False,
-) -> Dataset:
-    """`Dataset.from_arrays`, with what only a reader can know of a file."""
-    earned = as_scalars("rewards", rewards)
-    steps = len(earned)
-    if steps == 0:
-        raise OffrlError("There are no steps: 'rewards' is empty.")
-    taken = _as_actions(actions, discrete, copy)
-    seen = as_numbers("observations", observations, copy=copy)
-    flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
-    ended, timed_out, known = (
-        np.zeros(steps, bool) if values is None else as_flags(name, values)
-        for name, values in flags.items()
-    )
-    require_rows(steps, actions=taken, terminals=ended, timeouts=timed_out, episode_ends=known)
-
-    reached = None
-    flagged = boundaries.offsets_of(ended | timed_out | known)
-    if next_observations is not None:
-        reached = as_numbers("next_observations", next_observations, copy=False)
-    elif len(seen) == steps + len(flagged) - 1:
-        seen, reached = np.delete(seen, _final_rows(flagged), 0), _without_first(seen, flagged)
-    require_rows(steps, observations=seen)
-    if reached is not None and reached.shape != seen.shape:
-        raise OffrlError(
-            f"'next_observations' has shape {reached.shape}, 'observations' {seen.shape}."
-        )
-
-    has_frames = is_frame(seen.shape[1:], seen.dtype)
-    rows, notes = order.real_steps(seen, reached, earned, ended | timed_out | known, list_rows)
-    if rows is not None:
-        seen, taken, earned, ended, timed_out, known = (
-            joined([each[rows]]) for each in (seen, taken, earned, ended, timed_out, known)
-        )
-        reached = None if reached is None else reached[rows]
-
-    def place(found: np.ndarray) -> str:
-        return list_rows(found if rows is None else rows[found])
-
-    if terminals is None and not has_frames and known.any():
-        outcomes = [earned, *flatten(seen if reached is None else reached).T]
-        candidates = np.flatnonzero(known & ~timed_out)
-        if (found := boundaries.evident_endings(outcomes, known | timed_out, candidates)).size:
-            ended[found] = True
-            notes.append(boundaries.endings_note(len(found), "'terminals' with all values 0"))
-    # Pixels are no measure of how far a step went, so frames are cut by their flags alone.
-    clues = (seen[:, 0, :0], None) if has_frames else (seen, reached)
-    declared = None if timeouts is None else timed_out
-    cuts = boundaries.find(*clues, ended, declared, known, place, joins_terminal_runs)
-    states, next_rows = link(seen, reached, cuts.offsets, cuts.false_next)
-    if reached is None and not has_frames and not in_order:
-        shown = order.evidence([seen, taken, earned], next_rows == UNKNOWN, bool(known.any()))
-        notes += [order.ASSUMED_ORDER] * (shown == "assumed")
-        if shown == "absent":
-            next_rows[:] = UNKNOWN
-    return Dataset(
-        states=states,
-        next_rows=next_rows,
-        actions=taken,
-        rewards=earned,
-        terminals=cuts.terminals,
-        timeouts=cuts.timeouts,
-        offsets=cuts.offsets,
-        discrete=discrete,
-        notes=(*notes, *cuts.notes),
-        has_breaks=bool(len(cuts.offsets) > len(boundaries.offsets_of(ended | timed_out | known))),
-        table_rows=None if rows is None else np.append(rows, rows[next_rows >= len(rows)]),
-    )
-
-
-def _as_actions(actions: ArrayLike, discrete: bool, copy: bool = True) -> np.ndarray:
-    if not discrete:
-        return as_numbers("actions", actions, copy=copy)
-    choices = as_scalars("actions", actions)
-    if (fractional := np.flatnonzero(choices != np.round(choices))).size:
-        row = fractional[0]
-        raise OffrlError(f"Discrete 'actions' must be whole numbers; row {row} is {choices[row]}.")
-    return choices.astype(np.int64)
-
-
-def _final_rows(offsets: np.ndarray) -> np.ndarray:
-    """Where each episode's last state lies, when every episode has one more state than steps."""
-    return offsets[1:] + np.arange(len(offsets) - 1)
-
-
-def _without_first(states: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-    return np.delete(states, _final_rows(offsets) - np.diff(offsets), 0)
-
-
-def link(
-    seen: np.ndarray, reached: np.ndarray | None, offsets: np.ndarray, unusable: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`states` and `next_rows`, storing a next observation only if it is not the next row."""
-    next_rows = np.arange(1, len(seen) + 1)
-    next_rows[offsets[1:] - 1] = next_rows[unusable] = UNKNOWN
-    if reached is None:
-        return seen, next_rows
-    apart = next_rows == UNKNOWN
-    apart[:-1] |= rows_differ(reached[:-1], seen[1:])
-    apart &= ~unusable
-    next_rows[apart] = len(seen) + np.arange(apart.sum())
-    return joined([seen, reached[apart]]), next_rows
+def ended_if_bandit(data: Dataset) -> Dataset:
+    """Where all episodes are one step that leads nowhere, nothing but its reward can be learned."""
+    if data.steps == data.episodes > 1 and (data.leads_nowhere | data.terminals).all():
+        return replace(data, terminals=(ones := np.ones(data.steps, bool)), timeouts=~ones)
+    return data

@@ -57,6 +57,8 @@ def target_episodes(data: Dataset) -> list[int]:
 
 def with_copies(data: Dataset, held: np.ndarray) -> np.ndarray:
     """`held`, and their copies. Many copies are no mistake, but a task that repeats itself."""
+    if data.lengths.max() < FINGERPRINTED_STEPS:
+        return held
     sums = (data.per_episode(flatten(x)[:, 0]) for x in (data.observations, data.actions))
     keys = np.column_stack([data.lengths, data.returns, *sums])
     _, kinds, copies = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
@@ -73,8 +75,10 @@ def fingerprints(data: Dataset, scaling: Scaling) -> np.ndarray:
         if data.has_frames:
             columns += [seen.sum(axis=1, dtype=np.uint32)]
         else:
-            first = scaling.columns[:FINGERPRINTED_COLUMNS]
-            varying = zip(first, scaling.mean, scaling.std, strict=False)
+            first = np.unique(scaling.columns, return_index=True)[1][:FINGERPRINTED_COLUMNS]
+            varying = zip(
+                scaling.columns[first], scaling.mean[first], scaling.std[first], strict=True
+            )
             columns += [((seen[:, n] - mean) / unit).clip(-1e9, 1e9) for n, mean, unit in varying]
         for column in columns:
             # The offset keeps round values away from the edge of a level.

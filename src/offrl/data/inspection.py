@@ -1,6 +1,7 @@
 """What a dataset holds, and anything about it that looks wrong."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,16 @@ from offrl.data import faults, order
 from offrl.data.blocks import by_blocks
 from offrl.data.columns import flatten, list_rows, thinned
 from offrl.data.dataset import Dataset
-from offrl.data.scaling import EXTREME, plausible_range, range_without_glitches
+from offrl.data.declaring import KINDS
+from offrl.data.scaling import EXTREME, discrete_columns, plausible_range, range_without_glitches
 from offrl.runtime.errors import OffrlError
 
 ABSURD = 1e6
 """As `EXTREME`, for values too far out to be measurements at all."""
 LARGEST_VALUE = 1e19
 """Its square is the largest that single precision holds."""
+
+MOST_LISTED = 12
 
 Range = tuple[np.ndarray, np.ndarray]
 
@@ -45,12 +49,47 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "action_names": list(data.origin.action_names),
         "action_range": [float(data.actions.min()), float(data.actions.max())],
         "discrete": data.discrete,
+        "categories": [
+            {"kind": kind, "column": n, "count": len(x.labels), "labels": [*x.labels[:MOST_LISTED]]}
+            for kind in KINDS
+            for n, x in data.schema.categories(kind).items()
+        ],
+        "has_masks": bool(data.schema.masks),
+        "has_rewards": data.schema.has_rewards,
+        "is_bandit": data.is_bandit,
+        "by_action": _by_action(data) if data.is_bandit and data.discrete else [],
         "warnings": [*data.notes, *_findings(data), *data.origin.env_notes],
     }
 
 
+def _by_action(data: Dataset) -> list[dict[str, Any]]:
+    """The most frequent ones. Their mean rewards say little, since their contexts differ."""
+    codes, which, counts = np.unique(data.actions, return_inverse=True, return_counts=True)
+    labels = data.schema.actions[0].by_code if data.schema.actions else {}
+    means = np.bincount(which, data.rewards) / counts
+    return [
+        {
+            "action": labels.get(code := int(codes[n]), code),
+            "steps": int(counts[n]),
+            "reward_mean": float(means[n]),
+        }
+        for n in np.argsort(-counts, kind="stable")[:MOST_LISTED]
+    ]
+
+
+def _measured(data: Dataset) -> Dataset:
+    """With the observations' labels and masks at 0, since their codes have no size to go by."""
+    columns = [each.column for each in data.schema.observations]
+    columns += [mask.column for mask in data.schema.masks]
+    if not columns:
+        return data
+    states = data.states.copy()
+    flatten(states)[:, columns] = 0
+    return replace(data, states=states)
+
+
 def require_sane_values(data: Dataset) -> None:
-    for message in _outliers(data, _possible_range):
+    for message in _outliers(_measured(data), _possible_range):
         raise OffrlError(
             f"{data.origin.name}: {message} That cannot be a measurement. Repair such values, or "
             "remove their episodes."
@@ -58,11 +97,15 @@ def require_sane_values(data: Dataset) -> None:
 
 
 def _findings(data: Dataset) -> Iterator[str]:
-    yield from _outliers(data, lambda name, values: plausible_range(values, EXTREME))
+    measured = _measured(data)
+    yield from _outliers(measured, lambda name, values: plausible_range(values, EXTREME))
     if not data.has_frames:
-        for check in (faults.error_codes, faults.unflagged_resets, faults.stuck_sensors):
-            yield from check(data)
-    yield from faults.uniform_actions(data)
+        yield from faults.error_codes(measured)
+    if not (data.has_frames or data.is_bandit):
+        yield from faults.unflagged_resets(measured)
+        yield from faults.stuck_sensors(measured)
+    if data.schema.has_rewards:  # without them, copying is all that is wanted
+        yield from faults.uniform_actions(data)
     if data.is_unordered:
         way_out = order.way_out(is_table=bool(data.origin.observation_names))
         yield (
@@ -95,26 +138,42 @@ def _findings(data: Dataset) -> Iterator[str]:
         if name == "observation" and data.has_frames:
             continue
         columns = flatten(values)
-        if (constant := np.flatnonzero(columns.min(axis=0) == columns.max(axis=0))).size:
+        constant = np.flatnonzero(columns.min(axis=0) == columns.max(axis=0))
+        if name == "observation":
+            constant = np.setdiff1d(constant, [mask.column for mask in data.schema.masks])
+        if constant.size:
             fate = "Networks never see them." if name == "observation" else "Policies repeat them."
             yield f"Constant {name} values in {data.columns_text(name, constant)}. {fate}"
-    yield from _whole_number_actions(data)
+    yield from _whole_numbers(data)
     # A constant reward still pays for a long episode, or a short one, unless it is 0.
     lengths_count = data.rewards[0] != 0 and data.terminals.any() and np.ptp(data.lengths) > 0
-    if data.rewards.min() == data.rewards.max() and not lengths_count:
+    if not data.schema.has_rewards:
+        yield "There are no rewards, so the episodes can be cloned, but not ranked or improved on."
+    elif data.rewards.min() == data.rewards.max() and not lengths_count:
         yield f"Every reward is {data.rewards[0]:g}, so no behaviour is better than another."
 
 
-def _whole_number_actions(data: Dataset) -> Iterator[str]:
-    actions = flatten(data.actions)
-    is_whole = by_blocks(lambda x: x == np.round(x), actions).all(axis=0)
-    if (
-        not data.discrete
-        and (columns := np.flatnonzero(is_whole & (np.ptp(actions, axis=0) > 0))).size
-    ):
+def _whole_numbers(data: Dataset) -> Iterator[str]:
+    def whole_columns(values: np.ndarray) -> np.ndarray:
+        is_whole = by_blocks(lambda x: x == np.round(x), values).all(axis=0)
+        return np.flatnonzero(is_whole & (np.ptp(values, axis=0) > 0))
+
+    discrete, advice = discrete_columns(data), "If they name choices, import them as --categories."
+    if not data.discrete and (found := sorted({*discrete} - {*data.schema.categories("action")})):
         yield (
-            f"Only whole numbers in action {data.columns_text('action', columns)}. Not being "
-            "declared discrete, they are continuous, so a policy may answer with a value between."
+            f"Only two values in action {data.columns_text('action', found)}. That is a switch, so "
+            "a policy answers with one of the two."
+        )
+    if (columns := np.setdiff1d(whole_columns(flatten(data.actions)), discrete)).size:
+        yield (
+            f"Only whole numbers in action {data.columns_text('action', columns)}. They count as "
+            f"continuous, so a policy may answer with a value between. {advice}"
+        )
+    is_sole = data.states[0].size == 1 + data.schema.mask_size and not data.schema.observations
+    if is_sole and whole_columns(flatten(data.observations)[:, :1]).size:
+        yield (
+            "The observation is one whole number, which counts as a size. If it only names a "
+            "state, import it as --categories."
         )
 
 

@@ -34,6 +34,7 @@ class RewardScheme:
         if name not in SCHEMES:
             raise unknown_name("reward", name, SCHEMES)
         if name != "dense":
+            data.require_rewards(f"The {name} scheme")
             data.require_episodes(f"The {name} reward")
         if not name.startswith("sparse"):
             return cls(name, limit=data.origin.reward_limit)

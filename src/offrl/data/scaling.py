@@ -1,13 +1,16 @@
 """Between the user's units and the networks'. Done in doubles, so that any offset or unit works."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
 from offrl.data.blocks import blocks, by_blocks
+from offrl.data.choices import ALWAYS, Choice, Choices
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
+from offrl.data.schema import MOST_LABELS
 from offrl.runtime.errors import OffrlError
 
 EXTREME = 100
@@ -16,6 +19,8 @@ LARGEST_INPUT = 100.0
 """Standardised observations are clipped to this, so that one glitch cannot swamp a batch."""
 MOST_CHOICES = 1000
 SAMPLED_FRAMES = 1000
+INDICATOR = 2.0
+"""The input for a label that is present, so that two labels lie as far apart as a switch's ends."""
 
 
 def plausible_range(values: np.ndarray, widths: float) -> tuple[np.ndarray, np.ndarray]:
@@ -45,26 +50,104 @@ class Scaling:
     """Standardises observations, and maps the logged actions to [-1, 1] or to one-hot rows."""
 
     columns: np.ndarray
-    """The observation columns that vary."""
+    """For each of the networks' inputs, its observation column. Constant ones have none."""
     mean: np.ndarray
     std: np.ndarray
     action_low: np.ndarray
     action_high: np.ndarray
     choices: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """The discrete actions that were logged. No other is ever taken."""
+    levels: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    """For each input, the code of the label that it indicates, or NaN. Empty if none does."""
+    action_codes: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    """Among several actions, each discrete column with each of its logged values."""
+    masks: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
+    """The fields of each `Mask`."""
 
     @classmethod
     def fit(cls, data: Dataset) -> "Scaling":
         seen = _frame_moments(data.observations) if data.has_frames else _moments(data.observations)
-        if data.discrete:
-            choices = np.unique(data.actions)
-            if len(choices) > MOST_CHOICES:
+        taken = flatten(data.actions)
+        low, high = (taken.min(0), taken.max(0)) if data.discrete else without_glitches(taken)
+        masks = np.array([*map(astuple, data.schema.masks)], np.int64).reshape(-1, 3)
+        scaling = cls(*seen, low, high, masks=masks)._with_labels(data)
+        codes = {n: np.unique(taken[:, n]) for n in discrete_columns(data)}
+        for column, own in codes.items():
+            if len(own) > MOST_CHOICES:
                 raise OffrlError(
-                    f"{data.origin.name} has {len(choices):,} different discrete actions; the "
-                    f"limit is {MOST_CHOICES:,}. Are they continuous?"
+                    f"{data.origin.name} has {len(own):,} different discrete actions in "
+                    f"{data.columns_text('action', column)}; the limit is {MOST_CHOICES:,}. Are "
+                    "they continuous?"
                 )
-            return cls(*seen, choices[:1], choices[-1:], choices)
-        return cls(*seen, *without_glitches(flatten(data.actions)))
+        return scaling._with_choices(codes, data.discrete)
+
+    def _with_labels(self, data: Dataset) -> "Scaling":
+        """With an indicator for each logged label of a category, in place of its code."""
+        seen = flatten(data.observations)
+        levels = {n: np.unique(seen[:, n]) for n in data.schema.categories("observation")}
+        levels |= {mask.column: np.arange(2.0) for mask in data.schema.masks}
+        if not levels:
+            return self
+        if len(levels[widest := max(levels, key=lambda n: len(levels[n]))]) > MOST_LABELS:
+            raise OffrlError(
+                f"{data.origin.name} has {len(levels[widest]):,} labels in observation "
+                f"{data.columns_text('observation', widest)}; the limit is {MOST_LABELS:,}. "
+                "Describe those states by a few columns instead."
+            )
+        measured = zip(self.columns, self.mean, self.std, strict=True)
+        inputs = [(n, mean, std, np.nan) for n, mean, std in measured if n not in levels]
+        inputs += [(n, 0, 1 / INDICATOR, level) for n, own in levels.items() for level in own]
+        columns, mean, std, level = np.array(sorted(inputs)).T
+        return replace(self, columns=columns.astype(np.int64), mean=mean, std=std, levels=level)
+
+    def _with_choices(self, codes: dict[int, np.ndarray], is_sole: bool) -> "Scaling":
+        low, high = self.action_low.copy(), self.action_high.copy()
+        for column, own in codes.items():
+            low[column], high[column] = own[0], own[-1]
+        scaling = replace(self, action_low=low, action_high=high)
+        if is_sole:
+            return replace(scaling, choices=codes[0])
+        pairs = [(n, code) for n, own in sorted(codes.items()) if len(own) > 1 for code in own]
+        return replace(scaling, action_codes=np.array(pairs, np.int64).reshape(-1, 2))
+
+    def widened(self, other: "Scaling") -> "Scaling":
+        """With room for the actions of `other` too. What either takes as continuous is so."""
+        low, high = np.minimum(self.action_low, other.action_low), self.action_high
+        wide = replace(self, action_low=low, action_high=np.maximum(high, other.action_high))
+        shared = self.options.keys() & other.options.keys()
+        codes = {n: np.union1d(self.options[n], other.options[n]) for n in shared}
+        return wide._with_choices(codes, self.discrete)
+
+    @cached_property
+    def options(self) -> dict[int, np.ndarray]:
+        """For each discrete action column, the values that it may take."""
+        columns, codes = self.action_codes.T
+        several = {column: codes[columns == column] for column in np.unique(columns).tolist()}
+        return {0: self.choices} if self.discrete else several
+
+    @cached_property
+    def outputs(self) -> tuple[np.ndarray, np.ndarray]:
+        """For each of the networks' actions, its column, and the value that it indicates or NaN."""
+        pairs: list[tuple[int, float]] = []
+        for column in range(len(self.action_low)):
+            own = self.options.get(column, np.array([np.nan]))
+            pairs += [
+                (column, x) for x in (own[1:] if len(own) == 2 and not self.discrete else own)
+            ]
+        columns, codes = np.array(pairs).T
+        return columns.astype(np.int64), codes
+
+    def action_choices(self, *, by_input: bool) -> Choices:
+        """Its masks are columns of the user's observations, or else of the networks' inputs."""
+        places = {(action, code): column for column, action, code in self.masks.tolist()}
+        if by_input:
+            places = {k: int(np.flatnonzero(self.columns == n)[1]) for k, n in places.items()}
+        parts = []
+        for column, codes in self.options.items():
+            own = np.flatnonzero(self.outputs[0] == column).tolist()
+            masks = tuple(places.get((column, code), ALWAYS) for code in codes.tolist())
+            parts.append(Choice(own[0], own[-1] + 1, masks))
+        return Choices(tuple(parts), self.discrete)
 
     @property
     def discrete(self) -> bool:
@@ -78,7 +161,10 @@ class Scaling:
     def encode_observations(self, observations: np.ndarray) -> np.ndarray:
         if self.frame_shape:
             return (observations.astype(np.float32) - self.mean) / self.std
-        standard = (flatten(observations)[:, self.columns] - self.mean) / self.std
+        kept = flatten(observations)[:, self.columns]
+        if self.levels.size:
+            kept = np.where(np.isnan(self.levels), kept, kept == self.levels)
+        standard = (kept - self.mean) / self.std
         return standard.clip(-LARGEST_INPUT, LARGEST_INPUT).astype(np.float32)
 
     def encode_actions(self, actions: np.ndarray) -> np.ndarray:
@@ -86,7 +172,32 @@ class Scaling:
             return (actions[:, None] == self.choices).astype(np.float32)
         low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
         centred = (flatten(actions) - low) - (high - flatten(actions))
-        return (centred / np.where(high > low, high - low, np.inf)).clip(-1, 1).astype(np.float32)
+        scaled = (centred / np.where(high > low, high - low, np.inf)).clip(-1, 1)
+        if self.options:
+            columns, codes = self.outputs
+            indicated = 2 * (flatten(actions)[:, columns] == codes) - 1
+            scaled = np.where(np.isnan(codes), scaled[:, columns], indicated)
+        return scaled.astype(np.float32)
+
+    def unseen_columns(self, observation: np.ndarray) -> np.ndarray:
+        """The categories in which one observation has a label that the logs lack."""
+        known = self.columns[observation.ravel()[self.columns] == self.levels]
+        return np.setdiff1d(self.columns[~np.isnan(self.levels)], known)
+
+
+def discrete_columns(data: Dataset) -> list[int]:
+    """The action columns that are categories, or switches."""
+    return [0] if data.discrete else sorted({*data.schema.categories("action"), *switches(data)})
+
+
+def switches(data: Dataset) -> list[int]:
+    """The action columns that only ever take two whole values, such as 0 and 1."""
+    taken = flatten(data.actions)
+    low, high = taken.min(axis=0), taken.max(axis=0)
+    is_pair = (low < high) & (low == low.round()) & (high == high.round()) & (high - low < 2**24)
+    for rows in blocks(taken):
+        is_pair &= ((taken[rows] == low) | (taken[rows] == high)).all(axis=0)
+    return np.flatnonzero(is_pair).tolist()
 
 
 def without_glitches(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,6 @@
 """The part of the training data that no method or reward changes, which runs can share."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +27,8 @@ class Rescaling:
     """What the centre lost, which matters where a column varies little beside its size."""
     unit: np.ndarray
     limit: float = field(metadata={"static": True})
+    levels: np.ndarray | None = None
+    """Whether each input indicates a label, and that label's code."""
 
     @classmethod
     def of(
@@ -42,11 +44,18 @@ class Rescaling:
 
     @classmethod
     def of_observations(cls, scaling: Scaling, kind: Any = "f") -> "Rescaling":
-        return cls.of(scaling.columns, scaling.mean, scaling.std, LARGEST_INPUT, kind)
+        plain = cls.of(scaling.columns, scaling.mean, scaling.std, LARGEST_INPUT, kind)
+        if not scaling.levels.size:
+            return plain
+        is_label = ~np.isnan(scaling.levels)
+        return replace(plain, levels=np.array([is_label, np.nan_to_num(scaling.levels)], kind))
 
     def __call__(self, raw: Array) -> Array:
-        kept = raw if len(self.columns) == raw.shape[-1] else raw[..., self.columns]
-        axes = (None,) * (kept.ndim - 1)
+        keeps_all = self.levels is None and len(self.columns) == raw.shape[-1]
+        kept, axes = raw if keeps_all else raw[..., self.columns], (None,) * (raw.ndim - 1)
+        if self.levels is not None:
+            is_label, codes = (each[axes] for each in self.levels)
+            kept = (1 - is_label) * kept + is_label * (kept == codes).astype(kept.dtype)
         standard = (kept - self.centre[axes] - self.rounding[axes]) / self.unit[axes]
         return standard.clip(-self.limit, self.limit)
 
@@ -72,18 +81,23 @@ class Steps(NamedTuple):
         """Small data is padded to a round size, so that similar datasets share one program."""
         if data.has_frames:
             return cls.scaled(data, scaling)
-        if data.states.nbytes <= LARGEST_COPY:
+        if max(data.states.nbytes, 4 * len(data.states) * len(scaling.columns)) <= LARGEST_COPY:
             unit = 2 ** max(0, len(data.states).bit_length() - 4)
             rows = -(-len(data.states) // unit) * unit
             return jax.tree.map(lambda array: padded(array, rows), cls.scaled(data, scaling))
-        seen = taken = None
-        if data.states.dtype == np.float32:  # a copy of doubles is only half their size
+        seen, taken, states = None, None, flatten(data.states)
+        if scaling.levels.size and states.dtype != np.float32:  # indicators would be far wider
+            offsets = np.zeros(states.shape[1])
+            offsets[scaling.columns] = scaling.mean
+            states = by_blocks(lambda rows: (rows - offsets).astype(np.float32), states)
+            seen = Rescaling.of_observations(replace(scaling, mean=0 * scaling.mean))
+        elif states.dtype == np.float32:  # a copy of doubles is only half their size
             seen = Rescaling.of_observations(scaling)
-        if data.actions.dtype == np.float32:
+        if data.actions.dtype == np.float32 and not scaling.options:
             low, high = (x.astype(np.float64) for x in (scaling.action_low, scaling.action_high))
             reach = np.where(high > low, (high - low) / 2, np.inf)
             taken = Rescaling.of(np.arange(len(low)), (low + high) / 2, reach, 1.0)
-        states = flatten(data.states) if seen else _scaled_states(data, scaling)
+        states = states if seen else _scaled_states(data, scaling)
         actions = flatten(data.actions) if taken else _scaled_actions(data, scaling)
         return cls._of(data, states, actions)._replace(state_scaling=seen, action_scaling=taken)
 
@@ -107,7 +121,9 @@ def padded(array: np.ndarray, rows: int) -> np.ndarray:
 
 
 def _scaled_states(data: Dataset, scaling: Scaling) -> np.ndarray:
-    return data.states if data.has_frames else by_blocks(scaling.encode_observations, data.states)
+    if data.has_frames:
+        return data.states
+    return by_blocks(scaling.encode_observations, data.states)
 
 
 def _scaled_actions(data: Dataset, scaling: Scaling) -> np.ndarray:

@@ -13,6 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from offrl.data.dataset import Origin
 from offrl.data.frames import ATARI_SHAPE
+from offrl.data.schema import Schema
 from offrl.envs import families
 from offrl.runtime.errors import OffrlError, did_you_mean
 
@@ -33,6 +34,9 @@ class Layout:
     origin: Origin
     discrete: bool = False
     has_frames: bool = False
+    schema: Schema = field(default_factory=Schema)
+    discrete_columns: tuple[int, ...] = ()
+    """Among several actions, the categories and switches."""
 
     @property
     def has_idle_ant_contacts(self) -> bool:

@@ -86,7 +86,7 @@ def match(
     else:
         if not isinstance(data, Dataset):
             raise OffrlError("match needs the Dataset that has the targets, or values.")
-        policy.require_fitting(data)
+        data = policy.fitted(data)
         numbers, held_out = _targets(policy, data)
         features, extent = logged_features(partial(feature_values, measured), data)
         is_told = policy.algorithm.conditioning is not None

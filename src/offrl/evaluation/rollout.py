@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from offrl.envs.families import simulator_packages
-from offrl.envs.making import as_logged, as_reward, as_taken, checked, make_env
+from offrl.envs.making import as_reward, checked, make_env
+from offrl.envs.observations import from_env
+from offrl.envs.spaces import for_env
 from offrl.envs.task import Task, choose_task, import_named_module, own_task, registered_spec
 from offrl.evaluation.video import film_path, filmed_env
 from offrl.policy.controller import Controller
@@ -166,27 +168,26 @@ def run_together(
         envs = [stack.enter_context(filmed_env(task, film) if film else make_env(task))]
         envs += [stack.enter_context(make_env(task)) for _ in seeds[1:]]
         space: Any = envs[0].action_space
-        starts = (env.reset(seed=seed)[0] for env, seed in zip(envs, seeds, strict=True))
-        kind = np.uint8 if layout.has_frames else np.float64
-        observations = np.array([as_logged(start, layout) for start in starts], kind)
+        resets = zip(envs, seeds, strict=True)
+        starts = [from_env(env, *env.reset(seed=seed), layout) for env, seed in resets]
+        observations = np.array(starts, np.uint8 if layout.has_frames else np.float64)
         rewards, steps, running = np.zeros(count), np.zeros(count, int), np.ones(count, bool)
         ended, paid, strangeness, readings = ~running, [], [], []
         while running.any():
             if not layout.has_frames and not np.isfinite(observations[running]).all():
                 raise OffrlError(f"{task.env} gave an observation that is not finite.")
-            actions = as_taken(
-                actors.act(observations, rewards).reshape(count, *space.shape), space
-            )
+            actions = for_env(actors.act(observations, rewards), space, layout)
             if (actors.step - 1) % looking == 0:
                 strangeness.append(actors.unfamiliarity())
             if read and (actors.step - 1) % stride == 0:
                 readings.append([np.array(column) for column in read(actors)])
             paid.append(rewards := np.zeros(count))
             for index in np.flatnonzero(running):
-                seen, reward, ended[index], truncated, _ = envs[index].step(actions[index])
-                observations[index], rewards[index] = as_logged(seen, layout), as_reward(reward)
+                seen, reward, ended[index], truncated, info = envs[index].step(actions[index])
+                rewards[index], running[index] = as_reward(reward), not (ended[index] or truncated)
                 steps[index] += 1
-                running[index] = not (ended[index] or truncated)
+                if running[index]:
+                    observations[index] = from_env(envs[index], seen, info, layout)
     if not np.isfinite(paid).all():
         raise OffrlError(f"{task.env} gave a reward that is not finite, so there is no score.")
 

@@ -25,10 +25,10 @@ from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.data.inspection import require_sane_values, summarise
 from offrl.data.rewards import RewardScheme
-from offrl.data.scaling import Scaling
+from offrl.data.scaling import Scaling, discrete_columns
 from offrl.data.steps import Steps
 from offrl.envs.families import is_maze, simulator_packages
-from offrl.envs.making import checked
+from offrl.envs.making import checked, declared_by_env
 from offrl.envs.task import (
     Layout,
     Task,
@@ -95,6 +95,8 @@ class Problem:
             origin=data.origin,
             discrete=data.discrete,
             has_frames=data.has_frames,
+            schema=data.schema,
+            discrete_columns=tuple(discrete_columns(data)),
         )
         task = None
         if env:
@@ -131,7 +133,8 @@ class Problem:
             "frames": layout.has_frames,
             # By the data alone, so that giving an environment to score in changes no policy.
             "maze": self.ends_at_goal and (origin.is_maze or is_maze(origin.env or "")),
-            "logs": not (origin.env or origin.is_maze or layout.has_frames),
+            "logs": layout.schema.has_rewards
+            and not (origin.env or origin.is_maze or layout.has_frames),
         }
         return [trait for trait, holds in has.items() if holds]
 
@@ -355,7 +358,7 @@ def train(
     if tensorboard and not out:
         raise OffrlError("tensorboard writes into the run's folder, so give `out`.")
     tracker = Tracker(callback, tensorboard)
-    data = as_dataset(data)
+    data = declared_by_env(as_dataset(data), env)
     scheme = RewardScheme.fit(reward, data)
     problem = Problem.of(data, env, reference_returns)
     if out and (earlier := begun_with(RunFolder(Path(out).expanduser()), algorithm, preset)):

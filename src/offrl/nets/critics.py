@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from offrl.data.choices import Choices
 from offrl.nets.frames import FrameEncoder, Frames, Inputs, Network, network
 from offrl.nets.layers import beside
 
@@ -53,10 +54,15 @@ class DiscreteQ(eqx.Module):
     """Q for every discrete action at once, as the mean of one or more quantiles of the return."""
 
     net: Network
-    choices: int = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+    choices: Choices = eqx.field(static=True, default=Choices())
 
     def __call__(self, observations: Array) -> Float[Array, "batch action"]:
         return self.quantiles(observations).mean(-1)
 
+    def best(self, observations: Array) -> Array:
+        """The allowed action with the highest Q."""
+        return self.choices.restricted(self(observations), observations).argmax(-1)
+
     def quantiles(self, observations: Array) -> Float[Array, "batch action quantile"]:
-        return self.net(observations).reshape(observations.shape[0], self.choices, -1)
+        return self.net(observations).reshape(observations.shape[0], self.size, -1)

@@ -8,20 +8,36 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from offrl.data.scaling import INDICATOR
 from offrl.data.segments import Batch
 from offrl.nets.actors import gaussian_loss
 from offrl.nets.layers import MLP
 
 
 class Model(eqx.Module):
-    """A Gaussian over the change of state and the reward, and the log odds of an ending."""
+    """A Gaussian over the change of state and the reward, and the log odds of an ending.
+
+    For a category's indicators, the mean is each label's chance of coming next.
+    """
 
     net: Callable[[Array], Array]
+    label_groups: tuple[tuple[int, int], ...] = eqx.field(static=True, default=())
 
     def __call__(self, observations: Array, actions: Array) -> tuple[Array, Array, Array]:
         outputs = self.net(jnp.hstack([observations, actions]))
         mean, raw = jnp.split(outputs[:, 1:], 2, axis=1)
+        for start, stop in self.label_groups:
+            mean = mean.at[:, start:stop].set(jax.nn.softmax(mean[:, start:stop]))
         return mean, 7 * jax.nn.sigmoid(raw + 1) - 6, outputs[:, 0] - 5
+
+    def with_labels_drawn(self, states: Array, mean: Array, key: PRNGKeyArray) -> Array:
+        """`states` with a label drawn for each category. The gradient is that of its chances."""
+        for start, stop in self.label_groups:
+            chances = mean[:, start:stop]
+            label = jax.random.categorical(jax.random.fold_in(key, start), jnp.log(chances + 1e-20))
+            drawn = jax.nn.one_hot(label, stop - start) + (chances - jax.lax.stop_gradient(chances))
+            states = states.at[:, start:stop].set(INDICATOR * drawn)
+        return states
 
 
 class SeparateHeads(eqx.Module):
@@ -50,6 +66,9 @@ def model_loss(model: Model, batch: Batch, change_units: Array) -> tuple[Array, 
     change = (batch.next_observations - batch.observations) / change_units[None]
     mean, log_std, ending = model(batch.observations, batch.actions)
     surprise = gaussian_loss(jnp.column_stack([change, batch.rewards]), mean, log_std)
+    for start, stop in model.label_groups:
+        entropy = -batch.next_observations[:, start:stop] * jnp.log(mean[:, start:stop] + 1e-20)
+        surprise = surprise.at[:, start:stop].set(entropy / INDICATOR)
     states = ((1 - batch.terminals[:, None]) * surprise[:, :-1]).sum() / max(change.size, 1)
     ends = optax.sigmoid_binary_cross_entropy(ending, batch.terminals).mean()
     return states + surprise[:, -1].mean() / 4 + ends, None

@@ -1,5 +1,6 @@
 """Acting, as one pure function in the user's units. Python, rollouts and ONNX all run it."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,7 +9,9 @@ import jax
 import numpy as np
 
 from offrl.algorithms.conditioning import Statistic
+from offrl.data.choices import Choices
 from offrl.data.familiarity import BROKEN
+from offrl.data.scaling import INDICATOR
 from offrl.data.segments import Batch
 from offrl.data.steps import Rescaling
 from offrl.nets.frames import Frames
@@ -89,8 +92,8 @@ class Controller:
             action, memory = policy.call("act", shown, memory, xp=xp)
             action = action if noise is None else action + noise
         action = xp.asarray(action)
-        if about.spec.discrete:
-            action = xp.asarray(np.eye(action.shape[1], dtype="f"))[action.argmax(1)]
+        if self._choices.parts:
+            action = self._choices.hardened(action, self._flat(observation), xp)
         history = self.having_taken(history, action)
         return self._raw(action), State(history, steps + 1, earned, paid, memory)
 
@@ -111,7 +114,14 @@ class Controller:
         distances = familiarity.distance(seen.reshape(count * length, *seen.shape[2:]))
         scores = [distances.reshape(count, length) * history.mask]
         if not about.spec.frame_shape:
-            scores.append(familiarity.moved(observation.reshape(count, len(familiarity.usual))))
+            scores.append(familiarity.moved(self._flat(observation)))
+        if (levels := self.policy.scaling.levels).size:
+            is_label = ~np.isnan(levels)
+            known = (seen * is_label.astype("f")[None, None]).sum(2) / INDICATOR
+            is_unseen = known + 0.5 < len(set(self.policy.scaling.columns[is_label]))
+            scores.append(xp.where(is_unseen, 2.0, 0.0) * history.mask)
+        if about.layout.schema.masks:
+            scores.append(xp.where(self.is_stuck(self._flat(observation)), BROKEN, 0.0)[:, None])
         if about.target_return is not None:
             low, high = np.divide(about.to_go_range, about.reward_unit).tolist()
             excess = xp.maximum(low - history.returns_to_go, history.returns_to_go - high)
@@ -128,6 +138,12 @@ class Controller:
             scores.append(xp.where(state.steps > about.longest_episode, 2.0, 0.0)[:, None])
         every = xp.concatenate([each.astype("f") for each in scores], 1)
         return xp.where(every < BROKEN, every, BROKEN).max(1)  # NaN would pass a test of `> 1`
+
+    def is_stuck(self, rows: Any) -> Any:
+        """Whether the observation's mask leaves some discrete action no logged value."""
+        xp, masked = self.xp, (part for part in self._choices.parts if part.is_masked)
+        lacking = (xp.where(part.allowed(rows, xp), 0.0, 1.0).min(1) for part in masked)
+        return sum(lacking, 0 * rows[:, 0]) > 0
 
     def return_to_go(self, steps: Any, paid: Any) -> Any:
         if self.guide is None:
@@ -187,11 +203,19 @@ class Controller:
     def _rescaling(self) -> Rescaling:
         return Rescaling.of_observations(self.policy.scaling, self._precision)
 
+    @cached_property
+    def _choices(self) -> Choices:
+        return self.policy.scaling.action_choices(by_input=False)
+
+    def _flat(self, observation: Any) -> Any:
+        size = math.prod(self.policy.about.layout.observation_shape)
+        return observation.reshape(observation.shape[0], size)
+
     def _standard(self, observation: Any) -> Any:
         scaling, usual = self.policy.scaling, self.policy.familiarity.usual
         if scaling.frame_shape:
             return (observation.astype(np.float32) - scaling.mean[None]) / scaling.std[0]
-        flat = observation.reshape(observation.shape[0], len(usual))
+        flat = self._flat(observation)
         if self.xp is not np:  # a graph cannot refuse its input
             flat = self.xp.where(abs(flat) < np.inf, flat, usual.astype("f")[None])
         return self._rescaling(flat)
@@ -205,12 +229,25 @@ class Controller:
         high = np.where(near_high > high, np.nextafter(near_high, near_low), near_high)
         return low, high, (low + high) / 2, (high - low) / 2
 
+    @cached_property
+    def _wide_choices(self) -> tuple[np.ndarray, ...]:
+        """Per action column, its first output, whether it has several, and their codes."""
+        columns, codes = self.policy.scaling.outputs
+        own, firsts, counts = np.unique(columns, return_index=True, return_counts=True)
+        table = (columns[:, None] == own) * np.nan_to_num(codes)[:, None]
+        return firsts, counts[None] > 1, table.astype(self._precision)
+
     def _raw(self, action: Any) -> Any:
         about, scaling, xp = self.policy.about, self.policy.scaling, self.xp
         if scaling.discrete:
             return xp.asarray(scaling.choices)[action.argmax(1)]
         low, high, middle, reach = self._limits
-        raw = xp.minimum(xp.maximum(middle + reach * action, low), high)
+        if action.shape[1] == low.size:  # a switch's two values are its limits
+            raw = middle + reach * action
+        else:
+            firsts, is_wide, codes = self._wide_choices
+            raw = xp.where(is_wide, (action + 1) / 2 @ codes, middle + reach * action[:, firsts])
+        raw = xp.minimum(xp.maximum(raw, low), high)
         kind: Any = scaling.action_low.dtype
         if about.task and about.task.whole_actions:
             raw, kind = xp.floor(raw + 0.5), np.int64

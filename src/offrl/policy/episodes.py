@@ -10,7 +10,13 @@ from numpy.typing import ArrayLike
 from offrl.algorithms.conditioning import Statistic
 from offrl.data.hindsight import sums
 from offrl.policy.controller import Controller
-from offrl.policy.inputs import as_example, checked_observation, checked_reward
+from offrl.policy.inputs import (
+    as_example,
+    checked_observation,
+    checked_reward,
+    require_known_labels,
+)
+from offrl.policy.outputs import as_given
 from offrl.runtime.errors import OffrlError
 
 if TYPE_CHECKING:
@@ -104,14 +110,15 @@ class Episodes:
 class Episode:
     """One episode of a policy. It keeps whatever history the method needs."""
 
-    def __init__(self, episodes: Episodes) -> None:
-        self._episodes = episodes
+    def __init__(self, episodes: Episodes, allow_unseen: bool = False) -> None:
+        self._episodes, self._allow_unseen = episodes, allow_unseen
 
-    def act(self, observation: Any, reward: float | None = None) -> np.ndarray:
-        """The action for `observation`, whose labels count if it has any.
+    def act(self, observation: Any, reward: float | None = None, *, allowed: Any = None) -> Any:
+        """The action for `observation`, whose columns are read by name if they have names.
 
         `reward` is the environment's own for the previous action, whatever scheme the policy was
         trained on. A policy that counts down a target return needs it from its second step on.
+        `allowed` is this step's mask, if the logs had one apart from the observation.
         """
         episodes, about = self._episodes, self._episodes.policy.about
         if reward is None and episodes.step and episodes.controller.needs_rewards:
@@ -120,8 +127,12 @@ class Episode:
                 "last action's reward: episode.act(observation, reward). For a new episode, call "
                 "policy.start() again."
             )
-        values = checked_observation(observation, about.layout)
-        return episodes.act(values[None].copy(), checked_reward(reward))[0]
+        values = checked_observation(observation, about.layout, allowed)
+        if not self._allow_unseen:
+            require_known_labels(observation, values, about.layout, episodes.policy.scaling)
+        if about.layout.schema.masks and episodes.controller.is_stuck(values.reshape(1, -1))[0]:
+            raise OffrlError("The mask allows none of the actions that the logs have.")
+        return as_given(episodes.act(values[None].copy(), checked_reward(reward))[0], about.layout)
 
     @property
     def unfamiliarity(self) -> float | None:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import Scaling
+from offrl.data.schema import Schema
 from offrl.policy.controller import Controller
 from offrl.policy.episodes import Episodes, controller_for
 from offrl.policy.graph import Graph
@@ -49,7 +50,7 @@ def export(
     if path.suffix.lower() != ".onnx" or path.is_dir():
         raise OffrlError(f"{path}: give the name of a file that ends in .onnx.")
     require_replaceable(path, MODEL_NAME.encode())
-    policy.require_fitting(data)
+    data = policy.fitted(data)
     if not _is_own(policy, data):
         name = policy.about.layout.origin.name
         raise OffrlError(
@@ -99,7 +100,8 @@ def export(
 def _is_own(policy: Policy, data: Dataset) -> bool:
     if policy.about.data_hash is not None:
         return policy.about.data_hash == data.content_hash
-    own, found = policy.scaling, Scaling.fit(data)  # all that format 1 kept of the data's values
+    # These are all that format 1 kept of the data's values. It knew no categories.
+    own, found = policy.scaling, Scaling.fit(replace(data, schema=Schema()))
     is_alike = np.array_equal(own.columns, found.columns) and np.allclose(
         own.std, found.std, atol=0
     )
@@ -115,6 +117,14 @@ def _description(controller: Controller, state_size: int) -> dict[str, Any]:
         "action_names": about.layout.origin.action_names,
         "action_low": scaling.action_low.tolist(),
         "action_high": scaling.action_high.tolist(),
+        **{
+            f"{kind}_labels": [
+                {"column": n, "labels": [*each.by_code.values()], "codes": [*each.by_code]}
+                for n, each in about.layout.schema.categories(kind).items()
+            ]
+            for kind in ("observation", "action")
+        },
+        "masks": [asdict(mask) for mask in about.layout.schema.masks],
         "state_size": state_size,
         "target_return": float(controller.target_return) if aims else None,
         "episode_steps": about.spec.horizon,
@@ -145,7 +155,7 @@ def _replayed(session: Any, controller: Controller, data: Dataset, state_size: i
         rewards, state = data.rewards[rows], later[0] if later else state
     disagreeing = ~np.less_equal(differences, 0 if scaling.discrete else TOLERANCE)
     task = controller.policy.about.task
-    is_rounded = scaling.discrete or bool(task and task.whole_actions)
+    is_rounded = bool(scaling.options or (task and task.whole_actions))
     picks = is_rounded or controller.policy.algorithm.picks_among_candidates
     if disagreeing.mean() > picks * MOST_FLIPPED_SHARE:
         raise OffrlError(

@@ -2,21 +2,37 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from offrl.data.columns import as_numbers, as_scalars
 from offrl.data.hindsight import Example
-from offrl.envs.making import as_logged, as_reward, labelled
+from offrl.data.scaling import Scaling
+from offrl.envs.making import as_reward
+from offrl.envs.observations import as_logged, column_name, labelled, laid_out
 from offrl.envs.task import Layout
-from offrl.runtime.errors import OffrlError, prefixed
+from offrl.runtime.errors import OffrlError, prefixed, printable
 
 
-def checked_observation(observation: Any, layout: Layout) -> np.ndarray:
+def checked_observation(observation: Any, layout: Layout, allowed: Any = None) -> np.ndarray:
     if _is_from_reset(observation, layout):
         raise OffrlError("reset gives a pair. Pass its first part: observation, _ = env.reset().")
-    values = as_logged(observation, layout)
+    size = layout.schema.mask_size
+    if allowed is not None and not size:
+        raise OffrlError(
+            "This policy reads its mask from the observation, so give no `allowed`."
+            if layout.schema.masks
+            else "This policy was trained on logs with no mask, so it takes no `allowed`."
+        )
+    if allowed is not None and np.size(allowed) != size:
+        raise OffrlError(f"`allowed` is a 0 or a 1 for each of the {size} actions, not {allowed}.")
+    values = as_logged(observation, layout, allowed)
+    if size and allowed is None and values.size + size == layout.observation_shape[0]:
+        raise OffrlError(
+            "This policy needs to know what is allowed: act(observation, allowed=mask)."
+        )
     if values.shape != layout.observation_shape:
         raise OffrlError(
             f"The observation has shape {values.shape}, but this policy was trained on "
@@ -28,7 +44,25 @@ def checked_observation(observation: Any, layout: Layout) -> np.ndarray:
         raise OffrlError(f"The observation must be numbers, not {values.dtype}.")
     if np.count_nonzero(finite := np.isfinite(values)) < values.size:
         raise OffrlError(f"The observation is not finite at column {finite.argmin()}.")
+    for mask in layout.schema.masks:
+        if values.flat[mask.column] not in (0, 1):
+            raise OffrlError(f"A mask is 1 or 0, not {values.flat[mask.column]:g}.")
     return values
+
+
+def require_known_labels(given: Any, values: np.ndarray, layout: Layout, scaling: Scaling) -> None:
+    """`values` are the observation `given`, as checked."""
+    for column in scaling.unseen_columns(values).tolist() if scaling.levels.size else ():
+        (label,) = laid_out(given, layout.origin, has_labels=True).ravel()[[column]].tolist()
+        category = layout.schema.categories("observation")[column]
+        codes = scaling.levels[scaling.columns == column].astype(int).tolist()
+        logged = replace(category, labels=tuple(category.by_code[code] for code in codes))
+        raise OffrlError(
+            f"The label {printable(repr(label))[:60]} in the column "
+            f"{column_name(layout.origin, column)} is not in the logs, which have "
+            f"{logged.listed()}. To act anyway, and count such steps as unfamiliar, use "
+            "policy.start(allow_unseen=True)."
+        )
 
 
 def _is_from_reset(given: Any, layout: Layout) -> bool:
@@ -63,7 +97,7 @@ def as_example(target: Any, layout: Layout) -> Example:
 
 def _observations(given: Any, layout: Layout) -> np.ndarray:
     shape = layout.observation_shape
-    if (row := labelled(given, layout)) is not None:
+    if (row := labelled(given, layout.origin)) is not None:
         is_table = hasattr(given, "columns") or isinstance(given, np.ndarray)
         rows = (
             zip(*(np.atleast_1d(x) for x in row.values()), strict=True)
@@ -71,7 +105,7 @@ def _observations(given: Any, layout: Layout) -> np.ndarray:
             else [row.values()]
         )
         given = [dict(zip(row, each, strict=True)) for each in rows]
-    elif not (isinstance(given, list) and given and labelled(given[0], layout) is not None):
+    elif not (isinstance(given, list) and given and labelled(given[0], layout.origin) is not None):
         given = as_numbers("observations", [given])[0]
         is_several = given.ndim > len(shape) or shape == (1,)
         given = given if is_several else given[None]

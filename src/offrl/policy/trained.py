@@ -15,6 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from offrl.algorithms import algorithm_names, configure, custom
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.data.dataset import Dataset
+from offrl.data.declaring import conformed
 from offrl.data.familiarity import Familiarity
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import fingerprints
@@ -71,29 +72,34 @@ class Policy:
         target: Any = None,
         values: ArrayLike | None = None,
         seed: int | None = None,
+        allow_unseen: bool = False,
     ) -> Episode:
         """Begin an episode, by default one like the better ones in the policy's data.
 
         `target_return` is counted in the reward that the policy was trained on. `target` is an
         example to follow: its observations, or `data.episode(n)` where actions or rewards count
         too. A goal is an example's last observation. `values` of the policy's feature are held in
-        turn, with no example. `seed` fixes the actions of a policy that samples them.
+        turn, with no example. `seed` fixes the actions of a policy that samples them. With
+        `allow_unseen`, a label that the logs lack is no error, and makes its step unfamiliar.
         """
         if np.size(np.asarray(target_return)) != 1:
             raise OffrlError("The target return is one number.")
-        return Episode(Episodes(controller_for(self, target_return, target, values), [seed]))
+        controller = controller_for(self, target_return, target, values)
+        return Episode(Episodes(controller, [seed]), allow_unseen)
 
     def has_seen(self, data: Dataset) -> np.ndarray:
         """Per episode of `data`, whether the policy was trained on it, or on a part of it."""
+        if data.content_hash == self.about.data_hash:  # fingerprints of short episodes collide
+            return ~self.algorithm.held_out_rows(data)[data.last_rows]
         return data.per_episode(np.isin(fingerprints(data, self.scaling), self.seen)) > 0
 
-    def require_fitting(self, data: Dataset) -> None:
-        """Refuse data whose columns are not those that the policy was trained on."""
-        layout = self.about.layout
+    def fitted(self, data: Dataset) -> Dataset:
+        """`data` with the policy's categories and codes. It is refused if it has other columns."""
+        layout, taken = self.about.layout, data.actions.shape[1:]
+        is_sole = layout.discrete and taken == (1,)  # it is yet to be declared discrete
         pairs: dict[str, tuple[Any, Any]] = {
             "observations of shape": (data.observations.shape[1:], layout.observation_shape),
-            "actions of shape": (data.actions.shape[1:], layout.action_shape),
-            "discrete =": (data.discrete, layout.discrete),
+            "actions of shape": (() if is_sole else taken, layout.action_shape),
         }
         for kind in ("observation", "action"):
             found, own = (getattr(each.origin, f"{kind}_names") for each in (data, layout))
@@ -104,6 +110,8 @@ class Policy:
                 raise OffrlError(
                     f"{data.origin.name} has {what} {found}, but the policy was trained on {own}."
                 )
+        with prefixed(data.origin.name):
+            return conformed(data, layout.schema, layout.discrete)
 
     def holding(self, values: ArrayLike) -> np.ndarray:
         """The feature at each step of an episode that holds each of `values` in turn."""

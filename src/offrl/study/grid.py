@@ -22,6 +22,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.hindsight import checked_feature, feature_values
 from offrl.data.holdout import LOGS_SHARE, target_episodes
 from offrl.data.rewards import SCHEMES, RewardScheme
+from offrl.envs.making import declared_by_env
 from offrl.envs.task import registered_spec
 from offrl.evaluation.estimation.estimating import require_estimable
 from offrl.evaluation.objective import Objective
@@ -157,7 +158,7 @@ def plan(study: Study, base: Path, out: Path, env: str | None = None) -> list[Jo
     problems = []
     for entry in study.datasets:
         source = base.absolute(), entry
-        data = load_from(*source)
+        data = declared_by_env(load_from(*source), env)
         problem = Problem.of(data, env, study.reference_returns)
         problem.log_warnings()
         with prefixed(data.origin.name):

@@ -61,7 +61,7 @@ class RunResult:
     @property
     def logged_value(self) -> float | None:
         """The data's own episodes, in the same measure."""
-        if self.measure == DISTANCE:
+        if self.measure == DISTANCE or not self.record["data"].get("has_rewards", True):
             return None
         if self.measure == SCORE:
             return normalised(self.logged_return, self.record["task"]["reference_returns"])

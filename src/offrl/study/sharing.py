@@ -11,6 +11,7 @@ from offrl.catalog import load_from
 from offrl.data.blocks import ALIGNMENT
 from offrl.data.buffer import on_device
 from offrl.data.dataset import Dataset
+from offrl.data.declaring import as_summarised
 from offrl.data.steps import Steps
 from offrl.runtime.errors import OffrlError
 from offrl.runtime.files import needing_room
@@ -58,7 +59,8 @@ def _kept(source: tuple[Path, str]) -> list[tuple[Dataset, Steps]]:
 
 
 def _read(job: Job) -> tuple[Dataset, Steps]:
-    data, problem = load_from(*job.source), job.run.problem
+    problem = job.run.problem
+    data = as_summarised(load_from(*job.source), problem.summary)
     if data.content_hash != problem.summary["hash"]:
         raise OffrlError(f"{job.source[1]} changed while the study was running.")
     return data, Steps.for_training(data, problem.scaling)

@@ -40,6 +40,8 @@ class Prepared(NamedTuple):
 
 
 def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
+    if algorithm.needs_rewards:
+        data.require_rewards(name)
     if algorithm.needs_episodes:
         data.require_episodes(name)
     elif algorithm.needs_order:

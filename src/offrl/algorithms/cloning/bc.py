@@ -36,6 +36,10 @@ class BC(Algorithm):
     def optimiser(self) -> Optimiser:
         return adam(self.learning_rate, self.schedule, self.steps)
 
+    @property
+    def needs_rewards(self) -> bool:
+        return False
+
     def init(self, key: PRNGKeyArray, spec: Spec) -> PolicyState:
         kind = CategoricalActor if spec.discrete else DeterministicActor
         actor = kind(self.inputs(spec), self.hidden, spec.action_size, key=key)

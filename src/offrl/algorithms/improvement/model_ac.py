@@ -25,6 +25,7 @@ from offrl.algorithms.learner import Learner, Optimiser, polyak, rate_schedule
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.weighting import mixed_with_uniform
 from offrl.data.buffer import Buffer, cumulative, draw_by
+from offrl.data.choices import Choices
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
@@ -61,6 +62,7 @@ class State(NamedTuple):
     log_weight: Array
     reached: Float[Array, "rollout observation"]
     goes_on: Bool[Array, " rollout"]
+    choices: Choices
 
     @property
     def actor(self) -> HeteroscedasticActor:
@@ -148,12 +150,13 @@ class ModelAC(Improver):
         return State(
             policy=Learner.start(clone.net, self.actor_optimiser),
             clone=clone,
-            models=[Learner.start(Model(net), optimiser) for net in nets],
+            models=[Learner.start(Model(net, spec.label_groups), optimiser) for net in nets],
             value=Learner.start(value, self.adam(self.critic_rate, self.actor_share)),
             target=value,
             log_weight=jnp.float32(0),
             reached=jnp.zeros((self.rollouts, seen)),
             goes_on=jnp.zeros(self.rollouts, bool),
+            choices=spec.choices,
         )
 
     def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Examples:
@@ -182,9 +185,8 @@ class ModelAC(Improver):
             [each.net for each in state.models],
             jax.random.split(key, self.rollout_length),
         )
-        reached, steps = imagine(
-            actor, state.clone.net, models, world, starts, keys, self.hazard, self.tolerance
-        )
+        given = actor, state.clone.net, state.choices, models, world, starts, keys
+        reached, steps = imagine(*given, self.hazard, self.tolerance)
         returns = discounted(steps, values(state.target, reached, world), self.discount)
         weight, deviation = jnp.exp(state.log_weight), steps.squared_deviation.mean()
         loss = (weight * deviation - returns[0].mean() / self.rollout_length) / (1 + weight)

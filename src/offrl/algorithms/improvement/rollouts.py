@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from offrl.algorithms.improvement.base import Stakes
+from offrl.data.choices import Choices
 from offrl.data.columns import thinned
 from offrl.data.dataset import Dataset
 from offrl.data.neighbours import References
@@ -74,6 +75,7 @@ class Imagined(NamedTuple):
 def imagine(
     actor: HeteroscedasticActor,
     clone: HeteroscedasticActor,
+    choices: Choices,
     models: list[Model],
     world: World,
     starts: Array,
@@ -88,6 +90,8 @@ def imagine(
         mean, log_std = clone.gaussian(jax.lax.stop_gradient(here))
         noise = ACTION_NOISE * jnp.exp(log_std) * jax.random.normal(action_key, mean.shape)
         actions = (actor(here) + noise).clip(-1, 1)
+        if choices.parts:  # the models know only real choices, and the gradient passes straight
+            actions += jax.lax.stop_gradient(choices.hardened(actions, here) - actions)
         first, second = (model(here, actions) for model in models)
         outcome, spread, ending = ((x + y) / 2 for x, y in zip(first, second, strict=True))
         gaps = jax.lax.stop_gradient(first[0] - second[0])[:, :-1]
@@ -95,6 +99,7 @@ def imagine(
         spread = MODEL_NOISE * jnp.exp(jax.lax.stop_gradient(spread))
         change = (outcome + spread * jax.random.normal(model_key, spread.shape))[:, :-1]
         there = (here + world.change_units[None] * change).clip(*world.state_range[:, None])
+        there = models[0].with_labels_drawn(there, outcome, model_key)
 
         reward = (world.reward_mean + world.reward_std * outcome[:, -1]).clip(*world.reward_range)
         ends = world.can_end * jax.nn.sigmoid(ending)

@@ -18,12 +18,17 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from offrl.algorithms import shared
 from offrl.algorithms.base import Count, Metrics, NonNegative, Phase, Spec
 from offrl.algorithms.improvement.base import Improver, Stakes, halves
-from offrl.algorithms.improvement.trust_region import region_around
+from offrl.algorithms.improvement.trust_region import (
+    ContinuousRegion,
+    DiscreteRegion,
+    region_around,
+)
 from offrl.algorithms.learner import Learner, Optimiser, adam, polyak
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value.base import bellman_target
 from offrl.algorithms.weighting import mixed_with_uniform
 from offrl.data.buffer import Buffer, cumulative, draw_by
+from offrl.data.choices import Choices
 from offrl.data.dataset import Dataset
 from offrl.data.neighbours import References
 from offrl.data.scaling import Scaling
@@ -64,10 +69,14 @@ class State(NamedTuple):
     targets: list[Network]
     agreement: Array
     updates: Array
+    choices: Choices
 
     @property
     def actor(self) -> Any:
         return self.policy.net
+
+    def region(self, observations: Array) -> ContinuousRegion | DiscreteRegion:
+        return region_around(self.clone.net, observations, self.choices)
 
 
 def agreed_direction(first: Actions, second: Actions) -> tuple[Actions, Array]:
@@ -156,7 +165,7 @@ class TrustAC(Improver):
             for own in jax.random.split(jax.random.fold_in(key, 1))
         ]
         learner = Learner.start(critics, self.adam(self.critic_rate))
-        return State(clone, clone, learner, critics, jnp.float32(0), jnp.int32(0))
+        return State(clone, clone, learner, critics, jnp.float32(0), jnp.int32(0), spec.choices)
 
     def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Examples:
         own: Extras = buffer.extras
@@ -174,12 +183,12 @@ class TrustAC(Improver):
         self, critics: list[Network], state: State, batches: list[Batch], key: PRNGKeyArray
     ) -> tuple[Array, None]:
         reached = jnp.concatenate([batch.next_observations for batch in batches])
-        there = region_around(state.clone.net, reached)
+        there = state.region(reached)
         actions = there.backup_actions(state.actor, key)
         values = jnp.minimum(*(there.q(target, actions) for target in state.targets))
         loss = jnp.float32(0)
         for critic, batch, value in zip(critics, batches, jnp.split(values, 2), strict=True):
-            q = region_around(state.clone.net, batch.observations).q(critic, batch.actions)
+            q = state.region(batch.observations).q(critic, batch.actions)
             loss += jnp.square(
                 q - bellman_target(batch.rewards, batch, value, self.discount)
             ).mean()
@@ -191,7 +200,7 @@ class TrustAC(Improver):
         )
         few = -(-self.batch_size // 4)
         observations = jnp.concatenate([half.observations[:few] for half in batch.halves])
-        here = region_around(state.clone.net, observations)
+        here = state.region(observations)
         direction, agreed = agreed_direction(*(here.slope(net, state.actor) for net in critics.net))
         agreement = state.agreement + AGREEMENT_RATE * (agreed - state.agreement)
         ramp = jnp.interp(state.updates / self.critic_steps, jnp.array(RAMP), jnp.arange(2.0))
@@ -199,4 +208,5 @@ class TrustAC(Improver):
         policy, _, deviation = state.policy.descend(here.loss, self.adam(self.actor_rate), step)
         targets = polyak(state.targets, critics.net, self.target_rate)
         metrics = {"critic_loss": critic_loss, "agreement": agreement, "deviation": deviation}
-        return State(policy, state.clone, critics, targets, agreement, state.updates + 1), metrics
+        learned = policy, state.clone, critics, targets, agreement
+        return State(*learned, state.updates + 1, state.choices), metrics

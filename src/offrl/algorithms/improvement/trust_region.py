@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from offrl.algorithms.base import Values
+from offrl.data.choices import Choices
 from offrl.nets.actors import Actions, CategoricalActor, HeteroscedasticActor
 from offrl.nets.frames import Network
 
@@ -25,6 +26,7 @@ class ContinuousRegion(NamedTuple):
     observations: Float[Array, "batch observation"]
     mean: Actions
     std: Actions
+    choices: Choices
 
     def q(self, critic: Network, actions: Actions) -> Values:
         # A critic shown the action itself would credit it with the state that it was taken in.
@@ -34,7 +36,8 @@ class ContinuousRegion(NamedTuple):
 
     def backup_actions(self, policy: Any, key: PRNGKeyArray) -> Actions:
         noise = BACKUP_NOISE * self.std * jax.random.normal(key, self.mean.shape)
-        return (policy(self.observations) + noise).clip(-1, 1)
+        actions = (policy(self.observations) + noise).clip(-1, 1)
+        return self.choices.hardened(actions, self.observations)
 
     def slope(self, critic: Network, policy: Any) -> Actions:
         return self.std * jax.grad(lambda a: self.q(critic, a).sum())(policy(self.observations))
@@ -49,12 +52,16 @@ class ContinuousRegion(NamedTuple):
 class DiscreteRegion(NamedTuple):
     observations: Float[Array, "batch observation"]
     log_probs: Actions
+    choices: Choices
+
+    def logits(self, policy: Any) -> Actions:
+        return self.choices.restricted(policy(self.observations), self.observations)
 
     def q(self, critic: Network, actions: Actions) -> Values:
         return (critic(self.observations) * actions).sum(-1)
 
     def backup_actions(self, policy: Any, key: PRNGKeyArray) -> Actions:
-        return jax.nn.softmax(policy(self.observations))
+        return jax.nn.softmax(self.logits(policy))
 
     def slope(self, critic: Network, policy: Any) -> Actions:
         probs = jnp.exp(self.log_probs)
@@ -64,15 +71,16 @@ class DiscreteRegion(NamedTuple):
     def loss(self, policy: Any, step: Actions) -> tuple[Array, Array]:
         """Also how far the policy is from the clone, as the root of twice the KL divergence."""
         wanted = jax.nn.softmax(self.log_probs + LOGITS_PER_UNIT * step)
-        own = jax.nn.log_softmax(policy(self.observations))
+        own = jax.nn.log_softmax(self.logits(policy))
         divergence = (jnp.exp(own) * (own - self.log_probs)).sum(-1).mean()
         return -(wanted * own).sum(-1).mean(), jnp.sqrt(2 * jnp.abs(divergence))
 
 
 def region_around(
-    clone: CategoricalActor | HeteroscedasticActor, observations: Array
+    clone: CategoricalActor | HeteroscedasticActor, observations: Array, choices: Choices
 ) -> ContinuousRegion | DiscreteRegion:
     if isinstance(clone, CategoricalActor):
-        return DiscreteRegion(observations, jax.nn.log_softmax(clone(observations)))
+        logits = choices.restricted(clone(observations), observations)
+        return DiscreteRegion(observations, jax.nn.log_softmax(logits), choices)
     mean, log_std = clone.gaussian(observations)
-    return ContinuousRegion(observations, mean, jnp.exp(log_std))
+    return ContinuousRegion(observations, mean, jnp.exp(log_std), choices)

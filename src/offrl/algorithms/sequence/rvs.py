@@ -102,7 +102,8 @@ class RvS(Algorithm):
         return largest_return(data, rewards)
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> PolicyState:
-        columns = tuple(map(spec.columns.index, self.goal_columns or spec.columns))
+        goals = self.goal_columns or dict.fromkeys(spec.columns)
+        columns = tuple(n for goal in goals for n, own in enumerate(spec.columns) if own == goal)
         seen, encoder = self.inputs(spec), None
         if isinstance(seen, Frames):
             encoder = FrameEncoder(seen, self.hidden[0], key=jax.random.fold_in(key, 2))

@@ -7,7 +7,7 @@ The penalty is penalty_weight · g. With `lagrange` it is
 
 With continuous actions it is SAC without entropy in the backup, and the a_j are drawn uniformly,
 from π(s) and from π(s′), and all scored at s. With discrete ones it is Double DQN, and the a_j are
-all the actions.
+all the allowed actions.
 
 The actor can begin as a clone, as in the authors' code. It later learns through the critics alone,
 and small ones cannot form the peak at the logged action that the penalty asks for. So they can
@@ -102,7 +102,7 @@ class DiscreteState(NamedTuple):
         return self.critic.net
 
     def next_quantiles(self, batch: Batch) -> Quantiles:
-        best = self.actor(batch.next_observations).argmax(-1)
+        best = self.actor.best(batch.next_observations)
         return self.target.quantiles(batch.next_observations)[jnp.arange(len(best)), best]
 
 
@@ -205,7 +205,9 @@ class CQL(ValueLearner):
             )
         if spec.discrete:
             sizes = inputs, self.critic_hidden, actions * self.quantiles
-            net = DiscreteQ(network(*sizes, key=key, **self.value_options(spec)), actions)
+            net = DiscreteQ(
+                network(*sizes, key=key, **self.value_options(spec)), actions, spec.choices
+            )
             return DiscreteState(Learner.start(net, optimiser), net, log_multiplier, jnp.int32(0))
         actor = SquashedActor(inputs, self.actor_hidden, actions, key=actor_key)
         clone = Learner.start(actor, self.cloning_optimiser) if self.cloning_share else None
@@ -274,7 +276,11 @@ class CQL(ValueLearner):
         logged = (quantiles * batch.actions[..., None]).sum(1)
         q = quantiles.mean(-1) if batch is weighted else critic(weighted.observations)
         error = quantile_loss(logged, backups)
-        gap = self._gap(q.T, jnp.zeros_like(q.T), (q * weighted.actions).sum(-1))
+        logged_q = (q * weighted.actions).sum(-1)
+        # An action that is not allowed is as if never drawn, and level with the logged one.
+        log_densities = -critic.choices.restricted(jnp.zeros_like(q), weighted.observations)
+        drawn_q = jnp.where(log_densities > 0, logged_q[:, None], q)
+        gap = self._gap(drawn_q.T, log_densities.T, logged_q)
         return error + weight * gap, {"critic_loss": error, "gap": gap, "q": logged.mean()}
 
     def _gap(self, drawn_q: Array, log_densities: Array, logged_q: Array) -> Array:

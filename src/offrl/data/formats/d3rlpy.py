@@ -7,8 +7,10 @@ import numpy as np
 
 from offrl.data.boundaries import offsets_of
 from offrl.data.columns import as_flags, as_numbers, as_scalars, require_rows
-from offrl.data.dataset import Dataset, Episode, from_rows
+from offrl.data.dataset import Dataset, Episode
 from offrl.data.formats.hdf5 import names, read_array
+from offrl.data.formats.keys import is_one_integer
+from offrl.data.rows import from_rows
 from offrl.runtime.errors import OffrlError, prefixed
 
 LATE_NOTE = (
@@ -74,7 +76,7 @@ def _read_version_2(file: h5py.File, keys: set[str]) -> Dataset:
             )
             end = bool(_number(file, f"terminated_{number}"))
             episodes.append(Episode.checked(seen, actions, rewards, terminated=end, truncated=True))
-            whole_numbers &= np.issubdtype(actions.dtype, np.integer) and actions[:1].size == 1
+            whole_numbers &= is_one_integer(actions)
     # Version 2 stores no action type, so the array's type is all that declares one.
     data = Dataset.from_episodes(episodes, discrete=whole_numbers)
     if len(data.states) > data.steps:

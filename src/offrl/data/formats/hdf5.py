@@ -2,14 +2,18 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from offrl.data.blocks import aligned_empty
 from offrl.data.columns import missing_key, require_size, size_as_numbers
+from offrl.data.formats.keys import Source
+from offrl.data.frames import is_frame
 from offrl.runtime.errors import OffrlError, restated
 
+MOST_PARTS, DEEPEST_PART = 256, 2
 MOST_COMPRESSION = 2000
 """Twice what gzip can reach."""
 
@@ -68,3 +72,31 @@ def read_array(group: h5py.Group, *path: str) -> np.ndarray:
         return array
     with _reading():
         return np.asarray(node[()])
+
+
+def source_of(group: h5py.Group, images: set[str]) -> Source:
+    """A group within is a Dict. Its images are left out, and their names added to `images`."""
+
+    def tree(node: h5py.Group, key: str, depth: int) -> Any:
+        if not isinstance(inner := member(node, key), h5py.Group):
+            return read_array(node, key)
+        if len(keys := names(inner)) > MOST_PARTS or depth == DEEPEST_PART:
+            raise OffrlError(f"{inner.name!r} has over {MOST_PARTS} parts, or too many levels.")
+        pictures = {each for each in keys if _is_picture(member(inner, each))}
+        images.update(pictures)
+        return {each: tree(inner, each, depth + 1) for each in keys if each not in pictures}
+
+    def read(path: str) -> Any:
+        node, (*above, key) = group, path.strip("/").split("/")
+        for each in above:
+            if not isinstance(node := member(node, each), h5py.Group):
+                raise OffrlError(f"{node.name!r} should be a group that holds {key!r}.")
+        return tree(node, key, 0)
+
+    return Source(names(group), read)
+
+
+def _is_picture(node: h5py.Group | h5py.Dataset) -> bool:
+    with _reading():
+        shape = node.shape if isinstance(node, h5py.Dataset) else None
+    return bool(shape and is_frame(shape[1:], np.uint8))

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 from pydantic import BaseModel, Json, ValidationError
 
+from offrl.data import declaring
 from offrl.data.blocks import aligned_empty
 from offrl.data.columns import (
     as_flags,
@@ -20,11 +21,13 @@ from offrl.data.columns import (
     require_rows,
     require_size,
 )
-from offrl.data.dataset import UNKNOWN, Dataset, Episode, Origin
-from offrl.data.formats import npz
+from offrl.data.dataset import UNKNOWN, Dataset, Episode, Origin, ended_if_bandit
+from offrl.data.formats import imported, npz
 from offrl.data.formats.hdf5 import member, names, open_hdf5, read_array
-from offrl.data.formats.minari_writing import LINKS_FILE, TABLE_ROWS_FILE
+from offrl.data.formats.keys import Declared
 from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
+from offrl.data.parts import TUPLE_KEY, part_columns
+from offrl.data.schema import Category, Part, Schema
 from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable, restated
 from offrl.runtime.files import read_json
 
@@ -32,6 +35,8 @@ PASSIVE_WRAPPERS = ("DataCollector", "RecordEpisodeStatistics", "RecordVideo", "
 STANDARD_ATARI = {"frame_skip": 4, "screen_size": 84, "terminal_on_life_loss": False}
 """The arguments of AtariPreprocessing with which we apply it ourselves."""
 
+TABLE_ROWS_FILE = "table_rows.npy"
+"""Beside a table that was imported in format 1: its row for each stored observation."""
 MANY_STEPS = 2_000_000
 BYTES_PER_ROW = 200
 """At least, while an Arrow or Parquet episode is read."""
@@ -47,6 +52,14 @@ class Space(BaseModel):
     dtype: str | None = None
     shape: tuple[int, ...] = ()
     subspaces: "dict[str, Space] | list[Space]" = []
+    nvec: list[int] | list[list[int]] | list[list[list[int]]] = []
+    n: int | tuple[int, ...] = 1
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        if self.type == "MultiBinary":
+            return tuple(np.atleast_1d(self.n).tolist())
+        return np.array(self.nvec, object).shape if self.type == "MultiDiscrete" else self.shape
 
 
 class _Wrapper(BaseModel):  # type: ignore[no-redef]  # the plugin adds its own kwargs
@@ -83,7 +96,7 @@ class _Metadata(BaseModel):
     ref_source: str = "the dataset"
     target_episodes: tuple[int, ...] = ()
     endless: bool = False
-    has_links: bool = False
+    offrl: imported.About | None = None
     import_notes: tuple[str, ...] = ()
     observation_names: tuple[str, ...] = ()
     action_names: tuple[str, ...] = ()
@@ -106,20 +119,43 @@ def _metadata(file: Path) -> _Metadata:
         raise OffrlError(f"metadata.json is not Minari's. {str(problem)[:300]}") from None
 
 
-def read(folder: Path) -> Dataset:
+def read(folder: Path, declared: Declared) -> Dataset:
     metadata = _metadata(folder / "metadata.json")
-    observed, acted = metadata.observation_space, metadata.action_space
-    parts, discrete = dict(_leaves(observed)), acted.type == "Discrete"
-    if not discrete and acted.type != "Box":
-        raise OffrlError(f"{acted.type} actions are not supported, only Box and Discrete.")
-    origin = _origin(metadata, folder, keys=() if () in parts else tuple(parts))
+    declared.require_no_keys("Minari's layout", but=() if metadata.offrl else ["action_masks"])
+    if metadata.offrl:
+        data = imported.read(folder, metadata.offrl, metadata.total_steps)
+        data = replace(data, origin=replace(data.origin, name=printable(data.origin.name)))
+        return declaring.declared(data, declared.discrete, declared.categories)
+    seen = _Columns("observations", metadata.observation_space)
+    taken = _Columns("actions", metadata.action_space)
+    mask = tuple(filter(None, declared.keys.get("action_masks", "").split("/")))
+    data = _recorded(folder, metadata, seen, taken, mask)
+    width, parts = seen.width, () if () in seen.spaces else seen.parts
+    schema = Schema(
+        *(seen.words(), taken.words(), () if () in taken.spaces else taken.parts),
+        mask_size=data.states[0].size - width if mask else 0,
+    )
+    counted = ("Discrete", "MultiDiscrete")
+    columns = seen.columns_in(*counted), taken.columns_in(*counted, "MultiBinary")
+    data = declaring.with_categories(replace(data, schema=schema), *columns)
+    data = declaring.declared(data, declared.discrete, declared.categories, parts)
+    if mask:
+        return declaring.with_mask_columns(data, range(width, width + schema.mask_size))
+    return declaring.with_mask_part(data, parts)
+
+
+def _recorded(
+    folder: Path, metadata: _Metadata, seen: "_Columns", taken: "_Columns", mask: tuple[str, ...]
+) -> Dataset:
+    observed = metadata.observation_space
+    origin = _origin(metadata, folder, keys=() if () in seen.spaces else tuple(seen.spaces))
     count, steps, storage = metadata.total_episodes, metadata.total_steps, metadata.data_format
     store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
     stored = _hdf5_episodes(folder) if storage == "hdf5" else _table_episodes(folder, storage)
     episodes, early_flags = {}, []
     for number, column in stored:
         with prefixed(f"episode {number}"):
-            episode, terminals = _episode(column, parts, acted)
+            episode, terminals = _episode(column, seen, taken, mask)
             episodes[number] = store.taking(episode) if store else episode
         early_flags.append(terminals)
     if len(episodes) != count:
@@ -128,14 +164,13 @@ def read(folder: Path) -> Dataset:
             "The copy may be incomplete."
         )
 
-    data = Dataset.from_episodes(list(episodes.values()), discrete=discrete)
+    data = Dataset.from_episodes(list(episodes.values()))
     if store:
         data = replace(data, states=store.states(len(data.states)))
     terminals = np.concatenate(early_flags)
     notes = list(metadata.import_notes)
     if origin.observation_names:
         data = _as_imported(data, origin, folder / TABLE_ROWS_FILE)
-        data = _relinked(data, folder / LINKS_FILE) if metadata.has_links else data
     elif short := [
         n for n, each in episodes.items() if len(each.observations) == len(each.rewards)
     ]:
@@ -148,7 +183,8 @@ def read(folder: Path) -> Dataset:
             f"Terminal flags before the end of an episode, at {list_rows(early)}. "
             "The episodes stay whole, and no value is backed up across those steps."
         )
-    return replace(data, terminals=terminals, origin=origin, notes=tuple(notes))
+    terminals |= data.terminals
+    return ended_if_bandit(replace(data, terminals=terminals, origin=origin, notes=tuple(notes)))
 
 
 def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
@@ -167,19 +203,6 @@ def _as_imported(data: Dataset, origin: Origin, file: Path) -> Dataset:
         next_rows=next_rows,
         table_rows=np.append(np.delete(numbers, places), numbers[places][is_real]),
     )
-
-
-def _relinked(data: Dataset, file: Path) -> Dataset:
-    assert data.table_rows is not None
-    with prefixed(f"{file.name} {_DAMAGED}"), npz.opened(file) as (_, column):
-        next_rows, later, rows = map(column, ("next_rows", "states", "rows"))
-        shapes = (data.steps,), (rows.size, *data.states.shape[1:]), (rows.size,)
-        is_known = np.isin(next_rows, np.arange(UNKNOWN, data.steps + rows.size))
-        if (next_rows.shape, later.shape, rows.shape) != shapes or not is_known.all():
-            raise OffrlError("its rows are not the dataset's.")
-    states = np.concatenate([data.observations, later])
-    rows = np.append(data.table_rows[: data.steps], rows)
-    return replace(data, states=states, next_rows=next_rows.astype(np.int64), table_rows=rows)
 
 
 class _StateStore:
@@ -218,33 +241,63 @@ def _is_image(space: Space) -> bool:
 
 
 def _leaves(space: Space, path: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Space]]:
-    """The arrays in an observation space, in the space's own order."""
+    """The arrays in a space, in its own order."""
     if inner := space.subspaces:
         for key, part in inner.items() if isinstance(inner, dict) else enumerate(inner):
-            yield from _leaves(part, (*path, key if isinstance(key, str) else f"_index_{key}"))
-    elif space.type == "Text":
-        raise OffrlError("Text observations are not supported.")
+            yield from _leaves(part, (*path, key if isinstance(key, str) else f"{TUPLE_KEY}{key}"))
     elif path and _is_image(space):
         raise OffrlError(f"{'/'.join(path)!r} is an image, which must be the whole observation.")
     else:
         yield path, space
 
 
+class _Columns:
+    """Reads each episode's observations, or its actions, as one array of numbers."""
+
+    def __init__(self, name: str, space: Space) -> None:
+        self.name, self.spaces = name, dict(_leaves(space))
+        self.parts = tuple(Part(path, leaf.dimensions) for path, leaf in self.spaces.items())
+        self.places = dict(zip(self.spaces, part_columns(self.parts), strict=True))
+        self.width = sum(map(len, self.places.values()))
+        self._codes: dict[tuple[str, ...], dict[str, int]] = {}
+
+    def read(self, column: ReadColumn) -> np.ndarray:
+        arrays = [self._leaf(path, column(self.name, *path)) for path in self.spaces]
+        if len({len(array) for array in arrays}) > 1:
+            raise OffrlError(f"the parts of {self.name} have {[len(x) for x in arrays]} rows.")
+        return arrays[0] if () in self.spaces else np.hstack([flatten(array) for array in arrays])
+
+    def _leaf(self, path: tuple[str, ...], stored: np.ndarray) -> np.ndarray:
+        if self.spaces[path].type == "Text":
+            codes = self._codes.setdefault(path, {})
+            words = (x.decode(errors="replace") if isinstance(x, bytes) else x for x in stored.flat)
+            stored = np.array([codes.setdefault(str(word), len(codes)) for word in words])
+        return _shaped("/".join((self.name, *path)), stored, self.spaces[path])
+
+    def words(self) -> tuple[Category, ...]:
+        return tuple(Category(self.places[k][0], tuple(codes)) for k, codes in self._codes.items())
+
+    def columns_in(self, *kinds: str) -> list[int]:
+        return [
+            n for path, own in self.places.items() if self.spaces[path].type in kinds for n in own
+        ]
+
+
 def _episode(
-    column: ReadColumn, parts: dict[tuple[str, ...], Space], acted: Space
+    column: ReadColumn, seen: _Columns, taken: _Columns, mask: tuple[str, ...]
 ) -> tuple[Episode, np.ndarray]:
     """One episode, and its terminal flag for every step."""
-    arrays = [
-        _shaped("/".join(("observations", *path)), column("observations", *path), space)
-        for path, space in parts.items()
-    ]
-    if len({len(array) for array in arrays}) > 1:
-        raise OffrlError(f"the observation's parts have {[len(each) for each in arrays]} rows.")
+    observations = seen.read(column)
+    if mask:
+        allowed = as_numbers("/".join(mask), column(*mask))
+        if len(allowed) != len(observations) or observations.dtype == np.uint8:
+            raise OffrlError("a mask needs observation columns, and a row for each observation.")
+        observations = np.hstack([flatten(observations), flatten(allowed)])
     terminals = as_flags("terminations", column("terminations"))
     timeouts = as_flags("truncations", column("truncations"))
     episode = Episode.checked(
-        arrays[0] if () in parts else np.hstack([flatten(array) for array in arrays]),
-        _shaped("actions", column("actions"), acted),
+        observations,
+        taken.read(column),
         column("rewards"),
         terminated=bool(terminals[-1:].any()),
         truncated=bool(timeouts[-1:].any()),
@@ -257,7 +310,7 @@ def _shaped(name: str, stored: np.ndarray, space: Space) -> np.ndarray:
     if _is_image(space) and len(stored):
         return _images(stored, space.shape)
     array = as_numbers(name, stored)
-    shape = space.shape or flatten(array).shape[1:]
+    shape = space.dimensions or (flatten(array).shape[1:] if space.type == "Box" else (1,))
     if flatten(array).shape[1] != np.prod(shape):
         raise OffrlError(f"{name!r} has shape {array.shape[1:]}, but its space says {shape}.")
     return array.reshape(len(array), *shape)
@@ -299,9 +352,9 @@ def _table_column(table: pl.DataFrame, name: str, *keys: str) -> np.ndarray:
     with restated(f"{'/'.join((name, *keys))!r} is missing", pl.exceptions.PolarsError):
         series = table[name]
         for key in keys:
-            series = series.struct.field(key.removeprefix("_index_"))
+            series = series.struct.field(key.removeprefix(TUPLE_KEY))
     # Every column has a row for the final observation; in the others that row is padding.
-    return series.to_numpy() if name == "observations" else series.to_numpy()[:-1]
+    return series.to_numpy() if name in ("observations", "infos") else series.to_numpy()[:-1]
 
 
 def _origin(metadata: _Metadata, folder: Path, keys: tuple[tuple[str, ...], ...]) -> Origin:

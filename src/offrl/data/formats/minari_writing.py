@@ -11,16 +11,11 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.frames import is_frame
 from offrl.runtime.errors import OffrlError
 
 MINARI_VERSION = "0.5.3"
 """The layout has not changed since, and Minari refuses versions later than its own."""
-TABLE_ROWS_FILE = "table_rows.npy"
-"""Beside an imported dataset's metadata: the table's row for each stored observation."""
-LINKS_FILE = "table_links.npz"
-"""Where each step led, if that is not always the following row, as Minari takes it to be."""
 # h5py's own layer takes several times as long as these calls, which shows with many episodes.
 _UNDATED, _UNDATED_GROUP = map(h5py.h5p.create, (h5py.h5p.DATASET_CREATE, h5py.h5p.GROUP_CREATE))
 _UNDATED.set_obj_track_times(False)
@@ -41,6 +36,8 @@ class Recording(NamedTuple):
     seed: int | None
     is_finished: bool = True
     """If it did not terminate, it met its time limit."""
+    flags: Mapping[str, np.ndarray] | None = None
+    """Each step's terminations and truncations, if it is several episodes in a row."""
 
 
 def write(
@@ -71,7 +68,9 @@ def write(
                 _store(group, name, getattr(episode, name))
             for name in ("terminations", "truncations"):
                 is_set = episode.is_finished and episode.terminated == (name == "terminations")
-                if (steps, is_set) in flags:
+                if episode.flags:
+                    _store(group, name, episode.flags[name])
+                elif (steps, is_set) in flags:
                     group.id.links.create_hard(name.encode(), file.id, flags[steps, is_set])
                 else:
                     _store(group, name, is_set & (np.arange(steps) == steps - 1))
@@ -87,46 +86,6 @@ def write(
         "minari_version": MINARI_VERSION,
     }
     (folder / "data" / "metadata.json").write_text(json.dumps({**metadata, **counted, **described}))
-
-
-def write_imported(folder: Path, data: Dataset) -> None:
-    """Minari needs a final observation. One that the table lacks repeats the last, as row −1."""
-    origin, rows = data.origin, data.table_rows
-    assert rows is not None
-
-    def recording(first: int, last: int) -> Recording:
-        final, steps = data.next_rows[last], slice(first, last + 1)
-        states = np.append(np.arange(first, last + 1), last if final == UNKNOWN else final)
-        is_finished = bool(data.terminals[last] | data.timeouts[last])
-        outcome = data.rewards[steps], bool(data.terminals[last])
-        return Recording(data.states[states], data.actions[steps], *outcome, None, is_finished)
-
-    low, high = np.array(origin.action_limits or (data.actions.min(0), data.actions.max(0)))
-    actions: gym.Space = (
-        gym.spaces.Discrete(high - low + 1, start=low)
-        if data.discrete
-        else gym.spaces.Box(low, high, dtype=np.float64)
-    )
-    is_apart = data.next_rows != np.arange(1, data.steps + 1)
-    has_links = bool(np.delete(is_apart, data.last_rows).any())
-    about = {
-        "dataset_id": origin.name,
-        "observation_names": origin.observation_names,
-        "action_names": origin.action_names,
-        "endless": origin.endless,
-        "import_notes": data.notes,
-        "has_links": has_links,
-    }
-    observations = gym.spaces.Box(-np.inf, np.inf, data.states.shape[1:], np.float64)
-    write(folder, map(recording, data.offsets, data.last_rows), observations, actions, about)
-    finals = data.next_rows[data.last_rows]
-    finals = np.where(finals == UNKNOWN, UNKNOWN, rows[finals])
-    np.save(
-        folder / "data" / TABLE_ROWS_FILE, np.insert(rows[: data.steps], data.offsets[1:], finals)
-    )
-    if has_links:
-        file, later = folder / "data" / LINKS_FILE, slice(data.steps, None)
-        np.savez(file, next_rows=data.next_rows, states=data.states[later], rows=rows[later])
 
 
 def describe_space(space: gym.Space) -> dict[str, Any]:

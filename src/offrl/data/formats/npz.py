@@ -1,4 +1,4 @@
-"""NumPy archives: stable-baselines' expert trajectories, or arrays under D4RL's keys."""
+"""NumPy archives of named arrays."""
 
 import zipfile
 import zlib
@@ -7,20 +7,18 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tokenize import TokenError
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from offrl.data.columns import (
-    as_flags,
-    as_scalars,
     missing_key,
-    require_rows,
     require_size,
     size_as_numbers,
 )
 from offrl.data.dataset import Dataset
-from offrl.data.formats import d4rl
+from offrl.data.formats import d4rl, imitation
+from offrl.data.formats.keys import Declared, Source
 from offrl.runtime.errors import restated
 
 STREAM_ERRORS = OSError, EOFError, zlib.error, ValueError, SyntaxError, TokenError
@@ -58,23 +56,15 @@ def opened(path: Path) -> Iterator[tuple[list[str], Callable[[str], np.ndarray]]
         yield list(members), column
 
 
-def read(path: Path) -> Dataset:
+def read(path: Path, declared: Declared) -> Dataset:
     with opened(path) as (keys, column):
-        if "episode_starts" not in keys and "obs" not in keys:
-            return d4rl.from_columns(column, keys, path.stem)
-        observations, actions, rewards = map(column, ("obs", "actions", "rewards"))
-        starts = as_flags("episode_starts", column("episode_starts"))
-        reached = column(key) if (key := d4rl.next_key(keys)) else None
-    rewards = as_scalars("rewards", rewards)
-    require_rows(len(rewards), episode_starts=starts)
-    # A start follows every ending, and the file holds whole episodes only.
-    ends = np.append(starts[1:], True)
-    return Dataset.from_arrays(
-        observations=observations,
-        actions=actions,
-        rewards=rewards,
-        terminals=ends,
-        next_observations=reached,
-        episode_ends=ends,
-        discrete=actions.dtype.kind in "iu" and actions.size == len(rewards),
-    )
+
+        def tree(key: str) -> Any:
+            """Keys such as obs/joints are the parts of a Dict."""
+            parts = [each for each in keys if each.startswith(f"{key}/") and key not in keys]
+            return {x.removeprefix(f"{key}/"): column(x) for x in parts} if parts else column(key)
+
+        source = Source(list(dict.fromkeys(key.partition("/")[0] for key in keys)), tree)
+        if imitation.recognises(source):
+            return imitation.read_archive(source, declared)
+        return d4rl.read(source, declared, path.stem)

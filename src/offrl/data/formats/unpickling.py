@@ -23,8 +23,10 @@ class _Type:
         self.byte_order = state[1]
 
     def resolved(self) -> np.dtype:
-        if not re.fullmatch(r"[<>=|][biuf]\d", name := f"{self.byte_order}{self.code}"):
-            raise OffrlError(f"it holds an array of type {self.code!r}; only numbers are read.")
+        if not re.fullmatch(r"[<>=|]([biuf]\d|U\d{1,4})", name := f"{self.byte_order}{self.code}"):
+            raise OffrlError(
+                f"it holds an array of type {self.code!r}; only numbers and text are read."
+            )
         return np.dtype(name)
 
 

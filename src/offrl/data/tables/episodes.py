@@ -1,11 +1,12 @@
 """Putting a table's rows in order, and finding where its episodes end."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from offrl.data.boundaries import offsets_of
-from offrl.data.tables.table import table_rows
+from offrl.data.columns import ROWS_PER_FILE, table_rows
 from offrl.runtime.errors import OffrlError
 
 PIECE_STEPS = 200
@@ -14,6 +15,7 @@ _TWO_CLOCKS = (
     "If these are different runs or machines, give --episode. If the clocks went back, use times "
     "with a zone. If the file is in order, leave out --time."
 )
+_IDS_PER_FILE = " If each file numbers its own episodes, add the column `file` to --episode."
 
 
 @dataclass
@@ -36,6 +38,8 @@ def arranged(
 ) -> Arrangement:
     """`ids` number the episodes in the order of their names. `rows` are for messages."""
     groups = np.zeros(len(rows), np.int64) if ids is None else ids
+    files = rows // ROWS_PER_FILE
+    by_file = _IDS_PER_FILE * bool(files.any())
     if times is None:
         ends = np.append(np.diff(groups) != 0, True)
         _, first_use = np.unique(groups[ends], return_index=True)
@@ -43,6 +47,12 @@ def arranged(
             raise OffrlError(
                 f"An episode's id comes back after another's, in {table_rows(rows[again])}. Give "
                 "--time to put the rows in order, or more columns in --episode if ids are reused."
+                + by_file
+            )
+        if ids is not None and (spans := _whole_files(files, ends)).size:
+            raise OffrlError(
+                f"One id fills several files, from {table_rows(rows[spans])}. If they are one "
+                f"episode, give --time.{by_file}"
             )
         return Arrangement(np.arange(len(rows)), ends, np.zeros_like(ends))
 
@@ -61,6 +71,7 @@ def arranged(
             raise OffrlError(
                 f"{table_rows(pair)} differ but have the same time, so their order is unknown. "
                 + _TWO_CLOCKS
+                + by_file
             )
         notes.append(f"Copies of another row were left out: {table_rows(rows[second])}.")
         order = np.delete(order, tied + 1)
@@ -68,6 +79,12 @@ def arranged(
     _require_one_clock(rows, groups, times, steps[inside])
     is_gap = inside & (steps > (gap or _longest_step(steps[inside & (steps > 0)])))
     cuts_at_gaps = ids is None or gap is not None
+    across = inside & (np.diff(files[order]) != 0)
+    if not cuts_at_gaps and (is_gap & across).sum() > across.sum() / 2:
+        raise OffrlError(
+            f"Ids come back in another file after a gap in time, as after "
+            f"{table_rows(rows[order[:-1][is_gap & across]])}. Give --gap.{by_file}"
+        )
     if is_gap.any():
         fate = (
             "Episodes end there."
@@ -78,6 +95,25 @@ def arranged(
         notes.append(f"Gaps in time after {table_rows(rows[order[:-1][is_gap]])}. {fate}")
     ends = np.append(~inside | (is_gap & cuts_at_gaps), True)
     return Arrangement(order, ends, np.append(is_gap, False) & ~ends, notes)
+
+
+def _whole_files(files: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """The first rows of files that hold one id alone, as the next one does, and the same."""
+    bounds = offsets_of(np.append(np.diff(files) != 0, True))
+    episodes = np.append(0, ends.cumsum())
+    return bounds[:-2][episodes[bounds[:-2]] == episodes[bounds[2:] - 1]]
+
+
+def cut_at_files(plan: Arrangement, rows: np.ndarray, flags: Iterable[np.ndarray]) -> Arrangement:
+    """For rows in the files' order, where nothing shows that one file goes on in the next."""
+    lasts = np.append(np.diff(rows // ROWS_PER_FILE) != 0, False)
+    notes = list(plan.notes)
+    if (lasts & ~np.logical_or.reduce([plan.ends, *flags])).any():
+        notes.append(
+            "An episode ends where each file does. If one goes on in the next file, give --time "
+            "or --episode."
+        )
+    return replace(plan, ends=plan.ends | lasts, notes=notes)
 
 
 def _require_one_clock(

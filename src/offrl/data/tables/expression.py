@@ -2,12 +2,14 @@
 
 import ast
 import re
-from collections.abc import Callable, Mapping
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from offrl.data.schema import TRUTHS, UNSEEN, Category, folded
+from offrl.data.tables.table import named
 from offrl.runtime.errors import OffrlError, unknown_name
 
 LONGEST = 1000
@@ -46,15 +48,17 @@ _QUOTED = re.compile(r"`([^`]*)`|\"([^\"]*)\"|'([^']*)'|(\^)")
 
 
 class Expression:
-    """A column's name goes in quotes or backticks unless it is one plain word."""
+    """A column's name, or a label, goes in quotes or backticks unless it is one plain word."""
 
-    def __init__(self, text: str, role: str = "reward", has_pi: bool = False) -> None:
-        """With `has_pi`, pi is a column."""
+    def __init__(self, text: str, role: str = "reward", names: Sequence[str] = ()) -> None:
+        """`names` are the table's columns."""
         if len(text) > LONGEST:
             raise OffrlError(f"The {role} has {len(text):,} characters; the limit is {LONGEST:,}.")
         source = _QUOTED.sub(lambda m: "**" if m[4] else repr(m[1] or m[2] or m[3] or ""), text)
         self.columns: list[str] = []
-        self.role, self.is_column, self.has_pi = role, False, has_pi
+        self.categories: dict[str, Category] = {}
+        """Of those columns, the ones that turned out to hold labels."""
+        self.role, self.is_column, self._names = role, False, list(names)
         try:
             tree = ast.parse(source.strip(), mode="eval")
         except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -65,9 +69,9 @@ class Expression:
             raise self._not_arithmetic(text) from None
 
     @classmethod
-    def of_column(cls, name: str) -> "Expression":
-        expression = cls("0")
-        expression.columns, expression._compute = [name], lambda columns: columns[name]
+    def of_column(cls, name: str, role: str) -> "Expression":
+        expression = cls("0", role)
+        expression.columns, expression._compute = [name], partial(expression._numbers, name)
         expression.is_column = True
         return expression
 
@@ -81,11 +85,11 @@ class Expression:
             return lambda columns: function(*[part(columns) for part in parts])
 
         match node:
-            case ast.Name("pi") if not self.has_pi:
+            case ast.Name("pi") if not named(self._names, "pi"):
                 return lambda columns: np.pi
             case ast.Name(name) | ast.Constant(str(name)):
                 self.columns.append(name)
-                return lambda columns: columns[name]
+                return partial(self._numbers, name)
             case ast.Constant(int(value) | float(value)):
                 number = np.float64(value)
                 return lambda columns: number
@@ -95,6 +99,24 @@ class Expression:
                 return applied(OPERATORS[type(operator)], operand)
             case ast.UnaryOp(ast.Not(), operand):
                 return applied(_counted(np.logical_not), operand)
+            case ast.Compare(
+                left, [ast.In() | ast.NotIn() as operator], [ast.Tuple(some) | ast.List(some)]
+            ) if some:
+                found = ast.BoolOp(ast.Or(), [ast.Compare(left, [ast.Eq()], [x]) for x in some])
+                is_in = isinstance(operator, ast.In)
+                return self._compiled(found if is_in else ast.UnaryOp(ast.Not(), found))
+            case ast.Compare(
+                ast.Name(first) | ast.Constant(str(first)),
+                [ast.Eq() | ast.NotEq() as operator],
+                [ast.Name(second) | ast.Constant(str(second))],
+            ) if "pi" not in (first, second) or named(self._names, "pi"):
+                if named(self._names, second) and not named(self._names, first):
+                    first, second = second, first
+                self.columns += [first, *([second] if named(self._names, second) else ())]
+                test = _counted(TESTS[type(operator)])
+                return lambda columns: test(
+                    columns[first], self._counterpart(first, second, columns)
+                )
             case ast.Compare(left, [operator], [right]) if type(operator) in TESTS:
                 return applied(_counted(TESTS[type(operator)]), left, right)
             case ast.BoolOp(operator, values):
@@ -110,6 +132,35 @@ class Expression:
                     )
                 return applied(function, *arguments)
         raise self._not_arithmetic(ast.unparse(node))
+
+    def _numbers(self, name: str, columns: Mapping[str, np.ndarray]) -> np.ndarray:
+        if name in self.categories and self.categories[name].needs_words:
+            own = self.categories[name]
+            raise OffrlError(
+                f"Column {name!r} holds words, such as {own.listed(3)}, and the {self.role} needs "
+                f'a number. Compare it with one, as in "`{name}` == {own.labels[0]!r}".'
+            )
+        return columns[name]
+
+    def _counterpart(self, name: str, other: str, columns: Mapping[str, np.ndarray]) -> Any:
+        """What the column `name` is compared with, in its own codes: a label, or another column."""
+        own, theirs = self.categories.get(name), self.categories.get(other)
+        if own and theirs:
+            codes = np.array([*map(own.code_of, theirs.labels), np.nan])
+            return codes[np.nan_to_num(columns[other], nan=-1).astype(int)]
+        if own and (other not in columns or own.needs_words):
+            if own.code_of(other) == UNSEEN:
+                raise unknown_name(
+                    f"label of {name!r} in the {self.role}:", other, map(str, own.labels[:30])
+                )
+            return own.code_of(other)
+        if theirs and theirs.needs_words:  # the label came first, and is a column's name too
+            raise OffrlError(f"In the {self.role}, write the column first: {other!r} == {name!r}.")
+        if other not in columns and folded(other) in TRUTHS:
+            return float(TRUTHS[folded(other)])
+        if other not in columns:
+            raise OffrlError(f"There is no column {other!r}, and {name!r} holds no labels.")
+        return columns[other]
 
     def _not_arithmetic(self, part: str) -> OffrlError:
         return OffrlError(

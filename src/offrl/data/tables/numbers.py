@@ -5,17 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 import polars as pl
 
-from offrl.data.tables.table import table_rows
+from offrl.data.columns import table_rows
+from offrl.data.schema import TRUTHS
 from offrl.runtime.errors import OffrlError
 
 MARKS = (".", ",")
-WORDS = {
-    **dict.fromkeys(("true", "yes", "on", "t", "y", "wahr", "ja", "vrai", "oui", "verdadero"), "1"),
-    **dict.fromkeys(
-        ("false", "no", "off", "f", "n", "falsch", "nein", "faux", "non", "falso"), "0"
-    ),
-    **dict.fromkeys(("na", "n/a", "#n/a", "#nv", "nan", "null", "none", "-", "?"), "NaN"),
-}
+MISSING = ["na", "n/a", "#n/a", "#nv", "nan", "null", "-", "?"]
+WORDS = {word: str(int(x)) for word, x in TRUTHS.items()} | dict.fromkeys([*MISSING, "none"], "NaN")
 _VECTOR = r"(?s)^(\[.*\]|\(.*\S,?\s+\S.*\))$"
 """Not (12.50), which is an accountant's negative number."""
 
@@ -47,7 +43,7 @@ def as_columns(
 def _unpacked(name: str, column: pl.Series, rows: pl.Series) -> dict[str, pl.Series]:
     if column.dtype in (pl.Categorical, pl.Enum):
         column = column.cast(pl.String)
-    if column.dtype == pl.String and _has_vectors(column):
+    if column.dtype == pl.String and has_vectors(column):
         is_missing = column.str.to_lowercase().replace(WORDS) == "NaN"
         column = column.set(is_missing, None).str.extract_all(r"[^\s,;\[\]()]+")
     elif column.dtype == pl.Array:
@@ -67,7 +63,7 @@ def _unpacked(name: str, column: pl.Series, rows: pl.Series) -> dict[str, pl.Ser
     return {f"{name}[{n}]": column.list.get(n, null_on_oob=True) for n in range(usual)}
 
 
-def _has_vectors(column: pl.Series) -> bool:
+def has_vectors(column: pl.Series) -> bool:
     opens = column.str.starts_with("[") | column.str.starts_with("(")  # far quicker than a pattern
     return column.filter(opens).str.contains(_VECTOR).any()
 
@@ -127,6 +123,7 @@ def _from_text(
         raise OffrlError(
             f"Column {name!r} has {column.filter(is_bad)[0][:40]!r}, which is not a number with "
             f"the decimal mark {mark!r}, in {table_rows(rows.filter(is_bad))}. Repair it; "
-            "--drop-missing leaves out rows with words and error codes."
+            "--drop-missing leaves out rows with words and error codes. If the column holds "
+            "labels, name it in --categories."
         )
     return numbers

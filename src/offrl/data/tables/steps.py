@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from offrl.data import boundaries, order
-from offrl.data.columns import thinned
-from offrl.data.dataset import UNKNOWN, Dataset, Origin, link
+from offrl.data.columns import table_rows, thinned
+from offrl.data.dataset import UNKNOWN, Dataset, Origin, ended_if_bandit
+from offrl.data.rows import link
 from offrl.data.tables import episodes
-from offrl.data.tables.columns import Columns, Named, Options
+from offrl.data.tables.actions import with_declarations
+from offrl.data.tables.columns import Columns, Named, Options, has_no_action
 from offrl.data.tables.episodes import Arrangement
-from offrl.data.tables.table import table_rows
 from offrl.runtime.errors import OffrlError
 
 MOST_NAMED_COLUMNS = 10
@@ -59,7 +60,7 @@ def as_dataset(columns: Columns, options: Options, name: str) -> Dataset:
         unknown, numbers = np.full(data.steps, UNKNOWN), data.table_rows[: data.steps]
         data = replace(data, states=data.observations, next_rows=unknown, table_rows=numbers)
     data = replace(data, notes=data.notes + (order.ASSUMED_ORDER,) * (shown == "assumed"))
-    return _as_choices(data, options) if options.discrete else _within_limits(data, options)
+    return with_declarations(ended_if_bandit(data), columns, options)
 
 
 def _follow(columns: Columns, plan: Arrangement) -> bool:
@@ -110,7 +111,12 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
     terminals, timeouts = (columns.flags.get(k, none)[used] for k in ("terminal", "timeout"))
     if options.episode:
         terminals = _once_per_id(terminals, plan.ends, rows, notes)
-    terminals = boundaries.true_endings(terminals, timeouts)
+    terminals, is_idle = boundaries.true_endings(terminals, timeouts), has_no_action(taken)
+    # A flag may stand on the last step, before a row that only shows where it led.
+    is_early = ~plan.ends & ~is_idle & np.roll(is_idle, -1)
+    terminals, timeouts = (
+        (x & ~is_early) | np.roll(x & is_early, 1) for x in (terminals, timeouts)
+    )
     ends = plan.ends | terminals | timeouts
     columns.unused.require_no_other_ends(used, ends, has_ids=bool(options.episode))
     if not (options.time or later):
@@ -122,9 +128,8 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
         is_action = any(values is action for action in columns.actions.values())
         inputs[key] = np.roll(values[used], -1) if is_late and not is_action else values[used]
     rewards = np.broadcast_to(columns.reward(inputs), len(used))
-    has_no_action = np.logical_and.reduce([np.isnan(values) for values in taken.values()])
     has_no_reward = ~(np.abs(rewards) > 0) | (not columns.reward.is_column)
-    is_final = ends & (is_late | (has_no_action & has_no_reward))
+    is_final = ends & (is_late | (is_idle & has_no_reward))
     if not is_late and (unpaid := is_final & (np.abs(rewards) > 0)).any():
         lost = (
             f"No action follows {table_rows(rows[unpaid])}, so no step gets the reward there. If a "
@@ -229,7 +234,11 @@ def _episodes(table: Rows, options: Options, name: str, notes: list[str]) -> Dat
 def _arrangement(columns: Columns, options: Options) -> Arrangement:
     if columns.times[0] is None and options.gap:
         raise OffrlError("--gap needs --time.")
-    if columns.times[0] is not None and (lost := ~np.isfinite(columns.times[0])).any():
+    if "terminal" in columns.flags and columns.flags["terminal"].all():  # so no order matters
+        every = np.ones(len(columns.rows), bool)
+        return Arrangement(np.flatnonzero(every), every, ~every, list(columns.notes))
+    readings = [x if x is None else _with_final_times(x, columns) for x in columns.times]
+    if readings[0] is not None and (lost := ~np.isfinite(readings[0])).any():
         raise OffrlError(
             f"The time is missing in {table_rows(columns.rows[lost])}. Delete those rows."
         )
@@ -240,7 +249,7 @@ def _arrangement(columns: Columns, options: Options) -> Arrangement:
     ]
     first, *others = (
         episodes.arranged(columns.rows, columns.ids, times, values, options.gap)
-        for times in columns.times
+        for times in readings
     )
     for other in others:
         if not (
@@ -250,7 +259,22 @@ def _arrangement(columns: Columns, options: Options) -> Arrangement:
                 f"The dates in {options.time!r} can be read with the day, month and year in more "
                 "than one order, which gives other episodes. Give --date-order dmy, mdy or ymd."
             )
-    return first
+    first.notes[:0] = columns.notes
+    is_shown = options.time or options.episode or columns.next_observations
+    return first if is_shown else episodes.cut_at_files(first, columns.rows, columns.flags.values())
+
+
+def _with_final_times(times: np.ndarray, columns: Columns) -> np.ndarray:
+    """A row that only shows where an episode ended may have no time, and comes a step later."""
+    is_final = np.isnan(times) & has_no_action(columns.actions)
+    is_final[0] = False
+    if columns.ids is not None:
+        is_final &= columns.ids == np.roll(columns.ids, 1)
+    if is_final.sum() < (2 if columns.ids is None else 1):  # one alone may be a total
+        return times
+    steps = np.diff(times)
+    usual = np.median(steps[steps > 0]) if (steps > 0).any() else 1
+    return np.where(is_final, np.roll(times, 1) + usual, times)
 
 
 def _once_per_id(
@@ -279,37 +303,3 @@ def _finite(columns: Named, needed: np.ndarray, rows: np.ndarray) -> tuple[np.nd
 
 def _side_by_side(columns: Named, rows: np.ndarray) -> np.ndarray:
     return np.stack([values[rows] for values in columns.values()], axis=1)
-
-
-def _as_choices(data: Dataset, options: Options) -> Dataset:
-    if data.actions.shape[1] > 1 or options.action_limits:
-        raise OffrlError("Discrete actions are one column of whole numbers, and have no limits.")
-    choices = data.actions[:, 0]
-    if (odd := np.flatnonzero((choices != np.round(choices)) | (np.abs(choices) > 2**31))).size:
-        raise OffrlError(
-            f"Discrete actions are whole numbers, but there is {choices[odd[0]]:g} in "
-            f"{data.rows_text(odd)}."
-        )
-    return replace(data, actions=choices.astype(np.int64), discrete=True)
-
-
-def _within_limits(data: Dataset, options: Options) -> Dataset:
-    if options.action_limits is None:
-        return data
-    names, limits = data.origin.action_names, np.reshape(options.action_limits, (-1, 2))
-    if len(limits) not in (1, len(names)) or (limits[:, 0] >= limits[:, 1]).any():
-        raise OffrlError(f"Action limits are a low and a higher number, for each of {names}.")
-    low, high = np.broadcast_to(limits, (len(names), 2)).T
-    notes = list(data.notes)
-    for column, name in enumerate(names):
-        values = data.actions[:, column]
-        beyond = np.flatnonzero((values < low[column]) | (values > high[column]))
-        fault = (
-            f"{name!r} is beyond {low[column]:g} to {high[column]:g} in {data.rows_text(beyond)}."
-        )
-        if len(beyond) > data.steps / 2:
-            raise OffrlError(f"{fault} Are the limits in other units?")
-        if len(beyond):
-            notes.append(f"{fault} The actuator is taken to have stopped at its limit.")
-    origin = replace(data.origin, action_limits=(tuple(low.tolist()), tuple(high.tolist())))
-    return replace(data, actions=data.actions.clip(low, high), origin=origin, notes=tuple(notes))

@@ -5,8 +5,8 @@ import fnmatch
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from offrl.data.columns import list_rows, require_size
+from offrl.data.columns import require_size, table_rows
 from offrl.runtime.errors import OffrlError, did_you_mean, restated
 
 DELIMITERS = ",;\t|"
@@ -24,8 +24,8 @@ BYTES_PER_CELL = 48
 LONGEST_HEAD = 2**20
 UNREADABLE = "\ufffd"
 ENCODING_HINT = "The file is not in UTF-8: name its encoding, as in --encoding cp1252 or utf-16."
-_POLARS = pl.exceptions.PolarsError, pl.exceptions.PanicException
-_reading = partial(restated, "it is damaged, or has a stray quotation mark", *_POLARS)
+POLARS_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException
+_reading = partial(restated, "it is damaged, or has a stray quotation mark", *POLARS_ERRORS)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,12 @@ class Table:
     fetch: Callable[[list[int]], pl.DataFrame]
     """The columns at these positions, named by them, and `row` numbers. No empty rows."""
     delimiter: str | None = None
+    hidden: Collection[int] = ()
+    """Columns that no pattern takes in, such as an index."""
+    clock: str | None = None
+    """The name of an index of times."""
+    faults: Mapping[int, str] = field(default_factory=dict)
+    """Why some columns cannot be given a part."""
 
     def matches(self, name: str) -> bool:
         """Whether `name` is a column's, or a pattern for one and no product."""
@@ -44,10 +50,14 @@ class Table:
         """For names and patterns. A pattern skips the columns that are `taken`."""
         found: list[int] = []
         for name in wanted:
-            matches = named(self.names, name) or _by_pattern(self.names, name, taken)
+            matches = named(self.names, name) or _by_pattern(
+                self.names, name, {*taken, *self.hidden}
+            )
             if not matches:
                 raise self.missing(name)
             for position in matches:
+                if position in self.faults:
+                    raise OffrlError(self.faults[position])
                 if len(twins := named(self.names, self.names[position])) > 1:
                     raise OffrlError(f"{len(twins)} columns are named {self.names[position]!r}.")
             if len(named(self.names, name)) > 1:
@@ -57,7 +67,9 @@ class Table:
         return list(dict.fromkeys(found))
 
     def missing(self, name: str) -> OffrlError:
-        shown = ", ".join(each[:40] for each in self.names[:30])
+        shown = ", ".join(
+            each[:40] for n, each in enumerate(self.names[:30]) if n not in self.hidden
+        )
         if re.search(f"[{UNREADABLE}\0]", "".join(self.names)):
             return OffrlError(f"There is no column {name!r}. {ENCODING_HINT}")
         hint = did_you_mean(name, self.names)
@@ -70,19 +82,19 @@ def named(names: list[str], name: str) -> list[int]:
     return exact or [i for i, each in enumerate(names) if _plain(each) == _plain(name)]
 
 
-def table_rows(rows: Any) -> str:
-    return list_rows(np.sort(np.asarray(rows)), "table row")
-
-
 def converted(name: str, column: pl.Series, kind: Any = pl.String) -> pl.Series:
-    with restated(f"Column {name!r} holds {column.dtype}, which cannot be read", *_POLARS):
+    with restated(f"Column {name!r} holds {column.dtype}, which cannot be read", *POLARS_ERRORS):
         return column.cast(kind)
 
 
 def open_table(source: Any, wanted: Sequence[str], encoding: str) -> Table:
     """A text file's header is the first line that has all the `wanted` columns."""
+    if isinstance(source, Mapping) or (hasattr(source, "iloc") and hasattr(source, "columns")):
+        return _column_by_column(source)
     if not isinstance(source, Path):
-        with restated("Not a path or a data frame", TypeError, ValueError, ImportError, *_POLARS):
+        with restated(
+            "Not a path or a data frame", TypeError, ValueError, ImportError, *POLARS_ERRORS
+        ):
             frame = source.collect() if isinstance(source, pl.LazyFrame) else pl.DataFrame(source)
         return _typed(frame.lazy())
     if not source.is_file():
@@ -126,13 +138,52 @@ def _typed(frame: pl.LazyFrame) -> Table:
         require_size(f"{rows:,} rows", rows * BYTES_PER_CELL * len(positions))
         cells = frame.select(pl.nth(n).alias(str(n)) for n in range(len(names)))
         cells = cells.with_columns(pl.col(pl.Float32, pl.Float64).fill_nan(None))
-        filled = cells.with_row_index("row").filter(
-            pl.any_horizontal(pl.exclude("row").is_not_null())
-        )
+        known = (str(n) for n, kind in enumerate(schema.dtypes()) if kind != pl.Object)
+        filled = cells.with_row_index("row").filter(pl.any_horizontal(pl.col(*known).is_not_null()))
         with _reading():
             return filled.select("row", *map(str, positions)).collect()
 
     return Table(names, fetch)
+
+
+def _column_by_column(source: Any) -> Table:
+    """Of a dict or a pandas frame. Only what is used is converted, so the rest may be anything."""
+    columns, hidden, clock = list(source.items()), range(0), None
+    if not isinstance(source, Mapping):
+        levels = [source.index.get_level_values(n) for n in range(source.index.nlevels)]
+        levels = [x.to_timestamp() if hasattr(x, "to_timestamp") else x for x in levels]
+        labels = ["index" if x.name is None else x.name for x in levels]
+        index = [x for x in zip(labels, levels, strict=True) if x[0] not in source.columns]
+        clock = next((str(label) for label, level in index if level.dtype.kind in "mM"), None)
+        hidden, columns = range(len(columns), len(columns) + len(index)), columns + index
+    # A header of two rows has the units in its second.
+    firsts = [label[0] if isinstance(label, tuple) else label for label, _ in columns]
+    labels = firsts if len(set(firsts)) == len(firsts) else [label for label, _ in columns]
+    names = [_tidy(" ".join(map(str, x)) if isinstance(x, tuple) else str(x)) for x in labels]
+
+    def fetch(positions: list[int]) -> pl.DataFrame:
+        with restated("Its columns cannot be read", TypeError, ValueError, *POLARS_ERRORS):
+            frame = pl.DataFrame([_series(columns[n][1]).alias(str(n)) for n in positions])
+        frame = frame.with_columns(pl.col(pl.Float32, pl.Float64).fill_nan(None))
+        is_filled = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series().to_numpy()
+        if not isinstance(source, Mapping):
+            is_filled = source.notna().any(axis=1).to_numpy()
+        return frame.with_row_index("row").filter(is_filled)
+
+    return Table(names, fetch, hidden=hidden, clock=clock)
+
+
+def _series(values: Any) -> pl.Series:
+    if not hasattr(values, "isna"):
+        is_plain = not isinstance(values, np.ndarray) or values.dtype != object
+        return pl.Series(values if is_plain else values.tolist(), strict=False)
+    if values.dtype.kind in "mM":
+        return pl.Series(values.values)  # in UTC
+    if isinstance(values.dtype, np.dtype) and values.dtype != object:
+        return pl.Series(values.to_numpy())
+    pairs = zip(values.tolist(), values.isna(), strict=True)
+    cells = [None if lacks else x.tolist() if hasattr(x, "tolist") else x for x, lacks in pairs]
+    return pl.Series(cells, strict=False)
 
 
 def _delimited(text: str, wanted: Sequence[str]) -> Table:

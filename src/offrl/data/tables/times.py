@@ -6,7 +6,8 @@ from datetime import date
 import numpy as np
 import polars as pl
 
-from offrl.data.tables.table import converted, table_rows
+from offrl.data.columns import table_rows
+from offrl.data.tables.table import converted
 from offrl.runtime.errors import OffrlError
 
 DAY = 86_400

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from offrl.data.columns import table_rows
 from offrl.data.tables import times
 from offrl.data.tables.numbers import WORDS
-from offrl.data.tables.table import table_rows
 from offrl.runtime.errors import OffrlError
 
 PLAIN_NAMES = {

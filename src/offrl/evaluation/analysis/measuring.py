@@ -120,7 +120,7 @@ def _with_other_targets(analysis: Analysis, task: Task) -> None:
 def _logged(policy: Policy, data: Dataset, episodes: int) -> list[Trace]:
     """Some of the data's episodes, replayed through the policy with their logged actions."""
     about = policy.about
-    policy.require_fitting(data)
+    data = policy.fitted(data)
     earned, traces = about.reward.relabel(data), []
     remaining, whole = returns_to_go(data, earned), np.flatnonzero(data.whole)
     for number in np.random.default_rng(0).permutation(whole)[:episodes]:

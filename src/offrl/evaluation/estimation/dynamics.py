@@ -42,7 +42,9 @@ class ModelFit(Trainable):
             *self.hidden,
             2 * spec.observation_size + 3,
         )
-        return Learner.start(Model(MLP(sizes, key=key, activation="silu")), self.optimiser)
+        return Learner.start(
+            Model(MLP(sizes, key=key, activation="silu"), spec.label_groups), self.optimiser
+        )
 
     def update(
         self, state: Learner[Model], batch: Batch, key: PRNGKeyArray
@@ -64,6 +66,11 @@ def _predictions(models: list[Model], observations: Array, actions: Array) -> tu
     each = (model(*given) for model, *given in zip(models, observations, actions, strict=True))
     mean, log_std, ending = map(jnp.concatenate, zip(*each, strict=True))
     return mean, jnp.exp(log_std), jax.nn.sigmoid(ending)
+
+
+@jax.jit
+def _with_labels_drawn(model: Model, states: Array, mean: Array, step: int) -> Array:
+    return model.with_labels_drawn(states, mean, jax.random.key(step))
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +107,11 @@ class Ensemble:
         reward_range, can_end = (data.rewards.min(), data.rewards.max()), data.terminals.any()
         reward_mean, reward_unit = data.rewards.mean(), data.rewards.std()
         alive, (rewards, returns, steps, unfamiliar) = np.ones(len(raw)), np.zeros((4, len(raw)))
+        is_label = ~np.isnan(scaling.levels) if scaling.levels.size else False
         for step in range(horizons.max()):
             raw[:, scaling.columns] = scaling.mean + scaling.std * states
+            rows, inputs = np.nonzero(states * is_label)
+            raw[rows, scaling.columns[inputs]] = scaling.levels[inputs]
             actions = scaling.encode_actions(actors.act(raw, rewards))
             by_member = (np.stack(np.split(x, MEMBERS)) for x in (states, actions))
             mean, deviation, ending = map(np.asarray, _predictions(self.models, *by_member))
@@ -116,5 +126,7 @@ class Ensemble:
                 break
             change = mean + noise * deviation * random.standard_normal(mean.shape, np.float32)
             states = (states + self.change_units * change[:, :-1]).clip(*state_range)
+            if self.models[0].label_groups:
+                states = np.asarray(_with_labels_drawn(self.models[0], states, mean, step))
         shares = np.bincount(levels, unfamiliar) / np.bincount(levels, steps)
         return Imagined(returns.reshape(shape), float(shares.min()))

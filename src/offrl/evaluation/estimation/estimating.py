@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values
 from offrl.data.scaling import Scaling
 from offrl.evaluation.estimation.behaviour import Behaviour
+from offrl.evaluation.estimation.doubly_robust import doubly_robust_values
 from offrl.evaluation.estimation.dynamics import Ensemble
 from offrl.evaluation.estimation.fitted_q import fitted_values
 from offrl.evaluation.estimation.replaying import actions_in_logs
@@ -22,7 +23,10 @@ from offrl.runtime.errors import OffrlError
 CONFIDENCE = 0.9
 NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
 FEWEST_EPISODES, MOST_STEPS, LONGEST_EPISODE = 3, 200_000, 10_000
-FEWEST_PLAYS, MOST_STARTS = 12, 64
+FEWEST_PLAYS, MOST_STARTS, PLAYED_STEPS = 12, 64, 3200
+"""Episodes so short that these starts make fewer steps are played from more."""
+MOST_INPUTS = 2**26
+"""Steps times the networks' inputs, of which a category has one for each label."""
 MOST_UNFAMILIAR_STATES, MOST_UNUSUAL_ACTIONS = 0.1, 0.25
 SHARED_ERROR = 0.03
 """Of the difference from the logs, for the bias that no spread between estimators shows."""
@@ -74,12 +78,14 @@ def estimate(policy: Policy, data: Dataset) -> Estimate:
     """What `policy` would earn, from the episodes of `data` that it was not trained on."""
     if not isinstance(policy, Policy) or not isinstance(data, Dataset):
         raise OffrlError("estimate takes a policy and a Dataset; see load_policy and load_dataset.")
-    policy.require_fitting(data)
+    data = policy.fitted(data)
     require_estimable(data)
     unseen = ~policy.has_seen(data)
     held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES)
-    used = _at_most(data, unseen if held_out else np.ones_like(unseen))
-    logs, whole, scaling = data.only(used), np.flatnonzero(data.whole[used]), _scaling(policy, data)
+    scaling = Scaling.fit(data).widened(policy.scaling)
+    most = np.clip(MOST_INPUTS // max(scaling.levels.size, 1), LONGEST_EPISODE, MOST_STEPS)
+    used = _at_most(data, unseen if held_out else np.ones_like(unseen), most)
+    logs, whole = data.only(used), np.flatnonzero(data.whole[used])
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
     horizons = np.where(logs.terminated, data.lengths[data.whole].max(), logs.lengths)
     returns = data.returns[data.whole]
@@ -93,18 +99,21 @@ def estimate(policy: Policy, data: Dataset) -> Estimate:
         return Reading(value, fit_error, start_error)
 
     ensemble, controller = _fitted(logs, scaling, updates)
-    starts = np.sort(np.random.default_rng(0).permutation(whole)[:MOST_STARTS])
+    count = max(MOST_STARTS, PLAYED_STEPS // horizons.max())
+    starts = np.sort(np.random.default_rng(0).permutation(whole)[:count])
     plays = np.tile(starts, -(-FEWEST_PLAYS // len(starts)))
     imagined = ensemble.play(policy, logs.states[logs.offsets[plays]], horizons[plays])
-    by_level = imagined.returns.swapaxes(0, 1)
+    by_level = imagined.returns.swapaxes(0, 1)[: 1 if logs.is_bandit else None]  # no state follows
     models = [
         reading(starts, x.reshape(-1, len(starts)).mean(0), x.mean(1).std(ddof=1)) for x in by_level
     ]
     actions = actions_in_logs(policy, logs)
-    values = fitted_values(logs, scaling, actions, horizons, updates)
-    fitted = (
-        None if values is None else reading(whole, values[0, whole], values[:, whole].mean(1).std())
-    )
+    fitted = None
+    if logs.is_bandit and logs.discrete and logs.steps > 1:
+        by_context = doubly_robust_values(logs, scaling, actions[: logs.steps], updates)
+        fitted = Reading(float(by_context.mean()), float(scipy.stats.sem(by_context)), 0)
+    elif (values := fitted_values(logs, scaling, actions, horizons, updates)) is not None:
+        fitted = reading(whole, values[0, whole], values[:, whole].mean(1).std())
 
     unusual = controller.unusual_share(scaling.encode_actions(actions[: logs.steps]))
     doubts = {
@@ -184,6 +193,7 @@ def _allowing_for_luck(own: np.ndarray, logged: np.ndarray, mean: float) -> tupl
 
 def require_estimable(data: Dataset) -> None:
     require_sane_values(data)
+    data.require_rewards("An estimate without an environment")
     data.require_episodes("An estimate without an environment")
     if data.has_frames:
         raise OffrlError("estimate models the plant from observation columns, so not from frames.")
@@ -196,21 +206,10 @@ def require_estimable(data: Dataset) -> None:
         raise OffrlError(f"{data.origin.name} hardly ever shows where a step led.")
 
 
-def _at_most(data: Dataset, episodes: np.ndarray) -> np.ndarray:
+def _at_most(data: Dataset, episodes: np.ndarray, steps: int) -> np.ndarray:
     order = np.random.default_rng(0).permutation(np.flatnonzero(episodes))
     order = order[np.argsort(~data.whole[order], kind="stable")]
-    return np.isin(np.arange(data.episodes), order[data.lengths[order].cumsum() <= MOST_STEPS])
-
-
-def _scaling(policy: Policy, data: Dataset) -> Scaling:
-    """The data's, with room for the policy's actions too."""
-    logged, own = Scaling.fit(data), policy.scaling
-    return replace(
-        logged,
-        action_low=np.minimum(logged.action_low, own.action_low),
-        action_high=np.maximum(logged.action_high, own.action_high),
-        choices=np.union1d(logged.choices, own.choices),
-    )
+    return np.isin(np.arange(data.episodes), order[data.lengths[order].cumsum() <= steps])
 
 
 def _fitted(logs: Dataset, scaling: Scaling, updates: int) -> tuple[Ensemble, Behaviour]:

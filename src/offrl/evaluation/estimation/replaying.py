@@ -6,17 +6,19 @@ from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.policy.episodes import Episodes, controller_for
 from offrl.policy.trained import Policy
 
-MOST_AT_ONCE = 128
+MOST_AT_ONCE, STEPS_AT_ONCE = 128, 8192
+"""Episodes; and more of them where they are short."""
 
 
 def actions_in_logs(policy: Policy, data: Dataset) -> np.ndarray:
     """Its action in the user's units at each of the data's `states`, the final ones included."""
     actions = np.zeros((len(data.states), *data.actions.shape[1:]), data.actions.dtype)
     logged = policy.scaling.encode_actions(data.actions)
-    size, by_length = min(MOST_AT_ONCE, data.episodes), np.argsort(data.lengths)
+    size = min(max(MOST_AT_ONCE, STEPS_AT_ONCE // data.lengths.max()), data.episodes)
+    by_length, all_lengths = np.argsort(data.lengths), data.lengths
     for first in range(0, data.episodes, size):
         group = np.resize(by_length[first : first + size], size)  # one shape, so one compilation
-        starts, lengths = data.offsets[group], data.lengths[group]
+        starts, lengths = data.offsets[group], all_lengths[group]
         actors = Episodes(controller_for(policy), range(size))
         rewards, states = np.zeros(size), starts
         for step in range(lengths.max() + 1):

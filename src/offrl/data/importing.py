@@ -1,0 +1,63 @@
+"""`offrl import`: logs and what the user says of them in, a Minari dataset out."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from offrl.data.dataset import Dataset
+from offrl.data.formats import imported
+from offrl.data.formats.keys import OPTIONS, Declared
+from offrl.data.reading import holds_arrays, read_dataset
+from offrl.data.tables.columns import Options
+from offrl.data.tables.joining import as_sources
+from offrl.data.tables.reading import read_tables
+from offrl.runtime.errors import OffrlError, prefixed, printable, unknown_name
+from offrl.runtime.files import built_aside
+
+
+def import_table(table: Any, *, out: str | PathLike[str] | None = None, **options: Any) -> Dataset:
+    """Read a log, and with `out` keep it as a Minari dataset.
+
+    `table` is a CSV, TSV or Parquet file, a data frame, a list of them or a pattern for files. It
+    needs `observations` and `actions`. It may also be anything that `load_dataset` opens from a
+    path, whose keys those options then name. The options are those of `offrl import`.
+    """
+    folder = None if out is None else Path(out).expanduser().resolve()
+    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise OffrlError(f"{out} exists already. Choose another name, or delete it.")
+    sources = as_sources(table)
+    paths = [each for each in sources if isinstance(each, Path)]
+    if (arrays := [path for path in paths if holds_arrays(path)]) and len(sources) > 1:
+        raise OffrlError(f"{arrays[0]} is no table, and only tables can be imported as one.")
+    if arrays:
+        data = read_dataset(arrays[0], _declared(options))
+    else:
+        place = (
+            f"{len(sources)} tables"
+            if len(sources) > 1
+            else paths[0]
+            if paths
+            else "the data frame"
+        )
+        with prefixed(str(place)):
+            data = read_tables(sources, paths[0].stem if len(paths) == 1 else "table", options)
+    if folder is None:
+        return data
+    data = replace(data, origin=replace(data.origin, name=printable(folder.name)))
+    with built_aside(folder) as staging:
+        imported.write(staging, data)
+    return replace(data, source=str(folder))
+
+
+def _declared(options: Mapping[str, Any]) -> Declared:
+    for option, value in options.items():
+        if option not in Options.model_fields:
+            raise unknown_name("option", option, Options.model_fields)
+        is_known = option in (*OPTIONS, "discrete", "categories")
+        if not is_known and value not in (None, Options.model_fields[option].default):
+            raise OffrlError(f"--{option.replace('_', '-')} is for tables, and this is none.")
+    named = {part: options[k] for k, part in OPTIONS.items() if options.get(k) is not None}
+    keys = {part: ",".join(x) if isinstance(x, list | tuple) else x for part, x in named.items()}
+    return Declared(keys, bool(options.get("discrete")), options.get("categories") or ())
