@@ -125,7 +125,9 @@ class CQL(ValueLearner):
         paper_maze=(256, 256, 256, 256, 256),
         paper_discrete_frames=(512,),
     )
-    actor_rate: shared.ActorRate = by_preset(3e-5, fast=1e-3, paper_maze=1e-4)
+    actor_rate: shared.ActorRate = by_preset(
+        3e-5, fast=3e-4, fast_frames=1e-3, fast_maze=1e-3, paper_maze=1e-4
+    )
     critic_rate: shared.CriticRate = by_preset(
         3e-4, fast=3e-3, fast_discrete=2e-3, paper_discrete=6.25e-5, paper_discrete_frames=5e-5
     )
@@ -144,7 +146,7 @@ class CQL(ValueLearner):
     """standard, square, root, mse, square-balanced, root-balanced or, from Python, a function."""
     penalty_weight: NonNegative = by_preset(
         10.0,
-        fast=60.0,
+        fast=150.0,
         fast_discrete=1.0,
         paper_discrete=1.0,
         fast_maze=1.0,
