@@ -1,6 +1,7 @@
 """Each kind of data goes the whole way: a policy learns, is estimated, saved and exported."""
 
 import json
+from dataclasses import replace
 
 import gymnasium as gym
 import kinds
@@ -16,6 +17,8 @@ from offrl.algorithms import configure
 from offrl.data.inspection import summarise
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.data.schema import Category, Schema
+from offrl.envs.observations import as_logged
 from offrl.training.loop import trained
 from offrl.training.preparation import prepare
 
@@ -82,6 +85,14 @@ def test_newer_logs_with_other_labels_are_estimated_in_the_policys_codes(room_po
         offrl.estimate(room_policy, offrl.import_table(log.with_columns(weather=1), **kinds.ROOM))
 
 
+def test_a_number_that_may_be_a_label_or_a_code_is_refused(room_policy):
+    schema = Schema((Category(1, ("1", "2", "X")),))
+    layout = replace(room_policy.about.layout, schema=schema)
+    assert [as_logged(x, layout)[1] for x in ([0.5, 2], np.array([0.5, 0]))] == [1, 0]
+    with pytest.raises(OffrlError, match="or the code of another"):
+        as_logged(np.array([0.5, 2]), layout)
+
+
 def test_numbers_are_never_guessed_to_be_the_words(room_policy):
     class Numbered(kinds.Room):
         action_space = gym.spaces.Dict(
@@ -114,7 +125,10 @@ def test_a_dict_of_actions_comes_back_as_one():
     data = Dataset.from_arrays(
         observations=seen, actions=taken, rewards=log["r"], timeouts=np.arange(3000) % 10 == 9
     )
-    action = learned("weighted-bc", data).start().act({"temp": 0.0, "weather": "sun"})
+    policy = learned("weighted-bc", data)
+    with pytest.raises(OffrlError, match="parts, in order"):
+        policy.fitted(Dataset.from_arrays(observations=dict(reversed(seen.items())), actions=taken))
+    action = policy.start().act({"temp": 0.0, "weather": "sun"})
     assert action == {"fan": pytest.approx(0, abs=0.2), "pump": True, "mode": "boost"}
     assert action["pump"] is True
 

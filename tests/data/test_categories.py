@@ -7,6 +7,7 @@ import pytest
 from offrl import Dataset, OffrlError, import_table, load_dataset
 from offrl.data import steps
 from offrl.data.buffer import Buffer
+from offrl.data.declaring import conformed
 from offrl.data.inspection import summarise
 from offrl.data.scaling import Scaling
 from offrl.data.schema import Mask
@@ -30,6 +31,7 @@ def labels_in(data, kind, column=0):
         ("Eco, eco ,eco,OFF", ["eco", "eco", "eco", "OFF"]),
         ("TRUE,false,True,FALSCH", [True, False, True, False]),
         ("yes,no,no,yes", ["yes", "no", "no", "yes"]),
+        ("F,N,T,N", ["F", "N", "T", "N"]),
         ("N,F,N,F", ["N", "F", "N", "F"]),
         ("zone 1,zone 2,e\u0301,\xe9", ["zone 1", "zone 2", "\xe9", "\xe9"]),
     ],
@@ -149,6 +151,40 @@ def test_networks_see_an_indicator_for_each_label(monkeypatch, is_large):
     assert batch.actions.tolist() == [[-1, -1, 1, -1, -1], [0, 1, -1, -1, 1]]
 
 
+def test_one_hot_columns_are_one_choice():
+    actions = np.column_stack([[0, 1, 1, 0], np.eye(3)[[0, 1, 2, 2]], [0.5, 1, 2, 3]])
+    scaling = Scaling.fit(Dataset.from_arrays(observations=np.arange(4), actions=actions))
+    scores = np.float32([[0.1, -0.5, -0.2, -0.4, 0.25]])
+    hardened = scaling.action_choices(by_input=False).hardened(scores, None, np)
+    assert hardened.tolist() == [[1, -1, 1, -1, 0.25]]
+
+
+def test_rows_keep_their_booleans_and_tuples_and_frames_their_names():
+    seen = pl.DataFrame({"a": [1.0, 2], "b": [3.0, 4]})
+    data = Dataset.from_arrays(
+        observations=seen,
+        next_observations=seen[:, ::-1] + 1,
+        actions=[["up", True], ["down", False]],
+    )
+    assert (labels_in(data, "action", 1), data.origin.observation_keys) == (
+        [True, False],
+        (("a",), ("b",)),
+    )
+    assert data.states[data.next_rows].tolist() == [[2, 4], [3, 5]]
+    data = Dataset.from_arrays(observations=[1, 2], actions=[(0, [0.5, 1]), (2, [1.5, 2])])
+    assert [part.shape for part in data.schema.action_parts] == [(), (2,)]
+
+
+@pytest.mark.parametrize("cells", ["on,off,on", "on,on,on", "up,on,off"])
+def test_newer_logs_get_the_codes_of_the_older_whatever_labels_they_have(tmp_path, cells):
+    older, newer = (
+        imported(tmp_path, "x,u,r" + "".join(f" / {x},0.5,1" for x in own.split(",")))
+        for own in ("auto,off,on", cells)
+    )
+    codes = conformed(newer, older.schema, False).observations[:, 0].tolist()
+    assert codes == [["auto", "off", "on", "up"].index(cell) for cell in cells.split(",")]
+
+
 def test_codes_raise_no_alarm_but_a_switch_is_named():
     random = np.random.default_rng(0)
     held = np.repeat(random.choice([*range(30), 5000], 60), 20)
@@ -170,6 +206,7 @@ def test_a_tables_mask_goes_by_the_names_of_its_columns(tmp_path):
     vector = {"x": [1, 2], "u": [1, 0], "m": [[0, 1, 1], [1, 0, 1]]}
     data = import_table(pl.DataFrame(vector), observations="x", actions="u", allowed="m")
     assert (data.discrete, data.schema.masks) == (True, (Mask(1, 0, 0), Mask(2, 0, 1)))
+    assert data.schema.mask_size == 3  # so an environment may give it apart
     for header, message in [
         ("can_a,can_b,can_c", "'can_a' does not say which action.*'can_heat'"),
         ("can_off,can_heat_high,can_heat", "not allowed by the mask in table row 4"),

@@ -115,6 +115,39 @@ def test_a_list_or_groups_of_episodes_with_dict_observations(tmp_path):
         assert load_dataset(path).content_hash == EXPECTED.content_hash
 
 
+def test_the_ends_may_be_rows_or_lengths_and_the_log_may_lie_in_a_group(tmp_path):
+    plain = without(ARRAYS, "terminals", "timeouts", "next_observations")
+    for ends in ({"episode_ends": [6, 10, 15]}, {"episode_lengths": LENGTHS}):
+        assert load_dataset(saved(tmp_path / "a.npz", plain | ends)).lengths.tolist() == LENGTHS
+    assert import_table(saved(tmp_path / "a.npz", plain), terminal=1).is_bandit
+    path = saved(tmp_path / "a.hdf5", {f"data/{key}": x for key, x in ARRAYS.items()})
+    for keys in ({}, {"actions": "data/actions"}):
+        assert load_dataset(path, keys=keys).content_hash == EXPECTED.content_hash
+
+
+def test_further_keys_do_not_change_a_d4rl_file(tmp_path):
+    more = {
+        "action_mask": np.ones((15, 1)),
+        "done": np.ones(15),
+        "episode": np.repeat([0, 1, 0], LENGTHS),
+    }
+    assert (
+        load_dataset(saved(tmp_path / "a.npz", ARRAYS | more)).content_hash == EXPECTED.content_hash
+    )
+
+
+def test_a_pickle_with_a_dict_for_each_step_is_not_taken_for_episodes(tmp_path):
+    steps = [{key: x[n] for key, x in ARRAYS.items()} for n in range(15)]
+    assert load_dataset(saved(tmp_path / "a.pkl", steps)).content_hash == EXPECTED.content_hash
+    bare = [{"obs": x["observations"], "action": x["actions"]} for x in steps]
+    with pytest.raises(OffrlError, match="one step or a whole episode"):
+        load_dataset(saved(tmp_path / "a.pkl", bare))
+    flagged = {n: x | {"terminals": n == 1, "timeouts": n != 1} for n, x in enumerate(EPISODES)}
+    assert load_dataset(saved(tmp_path / "a.pkl", flagged)).content_hash == EXPECTED.content_hash
+    with pytest.raises(OffrlError, match="looks like episodes, steps and values"):
+        Dataset.from_arrays(observations=np.ones((4, 9, 3)), actions=np.ones((4, 9, 2)))
+
+
 def test_robomimic_keeps_each_demonstration_whole_without_its_cameras(tmp_path):
     successes = [[0, 0, 0, 1, 1, 1], [0, 0, 0, 1], [0] * 5]
     with h5py.File(tmp_path / "low_dim.hdf5", "w") as file:

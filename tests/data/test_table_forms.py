@@ -99,7 +99,7 @@ def test_the_levels_of_an_index_are_columns_and_pandas_types_are_read():
 
 
 @pytest.mark.parametrize(
-    "units", [",s,°C,%,EUR", "[-],[1],[m3/h],0/1,[1/min]", ",,m,,\n,,level,valve,"]
+    "units", ["-,-,-,-,-", ",s,°C,%,EUR", "[-],[1],[m3/h],0/1,[1/min]", ",,m,,\n,,level,valve,"]
 )
 def test_units_under_the_header_are_no_step(tmp_path, units):
     def with_units(part):
@@ -109,6 +109,9 @@ def test_units_under_the_header_are_no_step(tmp_path, units):
     data = import_table(tmp_path / "log.csv", **ROLES, episode="e", time="n")
     assert data.content_hash == WHOLE
     assert "units" in data.notes[0]
+    (tmp_path / "log.csv").write_text(with_units(LOG))
+    frame = pd.read_csv(tmp_path / "log.csv", float_precision="round_trip")
+    assert import_table(frame, **ROLES, episode="e", time="n").content_hash == WHOLE
 
 
 def test_files_in_other_units_are_refused(tmp_path):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from offrl.data.blocks import aligned_empty
+from offrl.data.blocks import aligned_empty, by_blocks
 from offrl.data.frames import is_frame
 from offrl.runtime.errors import OffrlError, did_you_mean, restated
 from offrl.runtime.memory import require_memory
@@ -103,6 +103,10 @@ def missing_key(key: str, present: Iterable[object], hints: bool = True) -> Offr
 def flatten(array: np.ndarray) -> np.ndarray:
     """One row per step, one column per value."""
     return array.reshape(len(array), int(np.prod(array.shape[1:])))
+
+
+def whole_columns(values: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(by_blocks(lambda x: x == np.round(x), flatten(values)).all(axis=0))
 
 
 def thinned(array: np.ndarray, most: int = 50_000) -> np.ndarray:

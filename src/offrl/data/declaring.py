@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from offrl.data.columns import flatten
+from offrl.data.columns import flatten, whole_columns
 from offrl.data.parts import part_columns
 from offrl.data.schema import LARGEST_CODE, UNSEEN, Category, Mask, Part, Schema
 from offrl.runtime.errors import OffrlError, unknown_name
@@ -45,7 +45,7 @@ def _category(data: "Dataset", kind: str, column: int) -> Category:
         raise OffrlError(
             f"Categories and discrete actions are words, or whole numbers up to {LARGEST_CODE:,}, "
             f"but {kind} {data.columns_text(kind, column)} has {values[odd[0]]:.10g} in "
-            f"{data.rows_text(odd)}."
+            f"{data.rows_text(odd)}. Number its values, or leave it continuous."
         )
     return Category(column, tuple(np.unique(values).astype(int).tolist()))
 
@@ -79,7 +79,9 @@ def declared(
 def with_mask_columns(data: "Dataset", columns: range) -> "Dataset":
     """Those columns say which of the values 0, 1, ... are allowed, for each action in turn."""
     if not (data.discrete or data.schema.actions):
-        data = declared(data, True, ())
+        if not (whole := whole_columns(values_of(data, "action"))).size:
+            raise OffrlError("A mask is for discrete actions, and these are continuous.")
+        data = with_categories(data, (), whole.tolist())
     if any(each.needs_words for each in data.schema.actions):
         raise OffrlError(
             "Nothing says which column of the mask belongs to which word. Number the actions from "
@@ -93,7 +95,8 @@ def with_mask_columns(data: "Dataset", columns: range) -> "Dataset":
     if sum(sizes) != len(columns) or taken.min() < 0:
         raise OffrlError(
             f"The mask has {len(columns)} columns, where the logged actions need "
-            f"{' + '.join(map(str, sizes))}: one for each action, counting from 0."
+            f"{' + '.join(map(str, sizes))}: one for each action, counting from 0. Leave out "
+            "those after the highest that was logged."
         )
     pairs = [(n, code) for n, size in zip(actions, sizes, strict=True) for code in range(size)]
     return with_masks(data, [Mask(n, *pair) for n, pair in zip(columns, pairs, strict=True)])
@@ -123,7 +126,7 @@ def with_masks(data: "Dataset", masks: Sequence[Mask]) -> "Dataset":
 def with_mask_part(data: "Dataset", parts: Sequence[Part]) -> "Dataset":
     """A Dict observation's action_mask is the mask, as it is in PettingZoo and RLlib."""
     paths = [part.path for part in parts]
-    if data.schema.masks or (MASK_KEY,) not in paths or not (data.discrete or data.schema.actions):
+    if data.schema.masks or (MASK_KEY,) not in paths:
         return data
     try:
         return with_mask_columns(data, part_columns(parts)[paths.index((MASK_KEY,))])
@@ -151,15 +154,15 @@ def conformed(data: "Dataset", schema: Schema, discrete: bool) -> "Dataset":
     for kind in KINDS:
         own, found = schema.categories(kind), data.schema.categories(kind)
         for column in own.keys() | found.keys():
-            was, has = (column in x and x[column].needs_words for x in (own, found))
-            if was != has:
+            was, now = own.get(column), found.get(column)
+            if was and now and was.has_words and type(now.labels[0]) is not int:
+                data = data if was == now else _recoded(data, kind, now, was)
+            elif (has_words := bool(now and now.needs_words)) or (was and was.needs_words):
                 raise OffrlError(
-                    f"it has {'words' if has else 'numbers'} in {kind} "
+                    f"it has {'words' if has_words else 'numbers'} in {kind} "
                     f"{data.columns_text(kind, column)}, unlike the data that the policy was "
                     "trained on."
                 )
-            if was and own[column] != found[column]:
-                data = _recoded(data, kind, found[column], own[column])
     seen, taken = (schema.categories(kind) for kind in KINDS)
     fitted = with_categories(data, seen, [0] if discrete else taken)
     fitted = with_masks(fitted, schema.masks) if schema.masks else fitted
@@ -168,7 +171,7 @@ def conformed(data: "Dataset", schema: Schema, discrete: bool) -> "Dataset":
 
 def _recoded(data: "Dataset", kind: str, found: Category, own: Category) -> "Dataset":
     """Labels that `own` lacks get the codes after its last."""
-    new = [label for label in found.labels if own.code_of(label) == UNSEEN]
+    new = [str(label) for label in found.labels if own.code_of(label) == UNSEEN]
     merged = Category(own.column, (*own.labels, *new))
     field = "actions" if kind == "action" else "states"
     array = getattr(data, field).copy()

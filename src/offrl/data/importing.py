@@ -59,5 +59,7 @@ def _declared(options: Mapping[str, Any]) -> Declared:
         if not is_known and value not in (None, Options.model_fields[option].default):
             raise OffrlError(f"--{option.replace('_', '-')} is for tables, and this is none.")
     named = {part: options[k] for k, part in OPTIONS.items() if options.get(k) is not None}
-    keys = {part: ",".join(x) if isinstance(x, list | tuple) else x for part, x in named.items()}
+    keys = {
+        part: ",".join(x) if isinstance(x, list | tuple) else str(x) for part, x in named.items()
+    }
     return Declared(keys, bool(options.get("discrete")), options.get("categories") or ())

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data import faults, order
-from offrl.data.blocks import by_blocks
-from offrl.data.columns import flatten, list_rows, thinned
+from offrl.data.columns import flatten, list_rows, thinned, whole_columns
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import KINDS
 from offrl.data.scaling import EXTREME, discrete_columns, plausible_range, range_without_glitches
@@ -154,9 +153,8 @@ def _findings(data: Dataset) -> Iterator[str]:
 
 
 def _whole_numbers(data: Dataset) -> Iterator[str]:
-    def whole_columns(values: np.ndarray) -> np.ndarray:
-        is_whole = by_blocks(lambda x: x == np.round(x), values).all(axis=0)
-        return np.flatnonzero(is_whole & (np.ptp(values, axis=0) > 0))
+    def counts(values: np.ndarray) -> np.ndarray:
+        return np.intersect1d(whole_columns(values), np.flatnonzero(np.ptp(values, axis=0)))
 
     discrete, advice = discrete_columns(data), "If they name choices, import them as --categories."
     if not data.discrete and (found := sorted({*discrete} - {*data.schema.categories("action")})):
@@ -164,13 +162,13 @@ def _whole_numbers(data: Dataset) -> Iterator[str]:
             f"Only two values in action {data.columns_text('action', found)}. That is a switch, so "
             "a policy answers with one of the two."
         )
-    if (columns := np.setdiff1d(whole_columns(flatten(data.actions)), discrete)).size:
+    if (columns := np.setdiff1d(counts(flatten(data.actions)), discrete)).size:
         yield (
             f"Only whole numbers in action {data.columns_text('action', columns)}. They count as "
             f"continuous, so a policy may answer with a value between. {advice}"
         )
     is_sole = data.states[0].size == 1 + data.schema.mask_size and not data.schema.observations
-    if is_sole and whole_columns(flatten(data.observations)[:, :1]).size:
+    if is_sole and counts(flatten(data.observations)[:, :1]).size:
         yield (
             "The observation is one whole number, which counts as a size. If it only names a "
             "state, import it as --categories."

@@ -54,6 +54,8 @@ class Coder:
         return as_numbers(name, array, copy=copy)
 
     def _column(self, name: str, cells: np.ndarray, column: int) -> np.ndarray:
+        if self.labels_booleans and all(isinstance(cell, bool | np.bool_) for cell in cells):
+            self._codes[column] = {False: 0, True: 1}
         if not isinstance(cells[0], str | bytes) or _is_number(cells[0]):
             with restated(f"{name!r} must be numbers, or words alone", TypeError, ValueError):
                 return cells.astype(float)
@@ -84,7 +86,11 @@ def leaves(name: str, given: Any, path: Path = ()) -> Iterator[tuple[Path, np.nd
     """Of an array, a Dict of arrays, or a Dict for each step."""
     if not isinstance(given, Mapping):
         with restated(f"{name!r} must be numbers in rows of equal length", TypeError, ValueError):
+            if _has_tuples(given):
+                given = [{f"{TUPLE_KEY}{n}": x for n, x in enumerate(step)} for step in given]
             array = np.asarray(given)
+        if array.dtype.kind == "U" and not isinstance(given, np.ndarray):
+            array = np.asarray(given, object)  # in which a Boolean beside a word stays one
         if array.dtype.names:
             given = {key: array[key] for key in array.dtype.names}
         elif array.ndim == 1 and len(array) and isinstance(array[0], Mapping):
@@ -95,6 +101,12 @@ def leaves(name: str, given: Any, path: Path = ()) -> Iterator[tuple[Path, np.nd
             return
     for key, part in given.items():
         yield from leaves(name, part, (*path, str(key)))
+
+
+def _has_tuples(given: Any) -> bool:
+    """Whether each step is a Tuple with an array in it, and so no row of numbers."""
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    return isinstance(first, tuple) and len({np.shape(part) for part in first}) > 1
 
 
 def part_columns(parts: Sequence[Part]) -> list[range]:

@@ -42,7 +42,16 @@ def from_rows(
         raise OffrlError(
             f"There are no steps: '{'rewards' if len(taken) else 'actions'}' is empty."
         )
-    seen = observed("observations", observations, copy=copy)
+    names = getattr(observations, "columns", ())
+    seen = observed("observations", _by_name(observations, names), copy=copy)
+    has_episode_axis = (
+        seen.ndim == 3 and seen.shape[1] - taken.shape[1] in (0, 1) and taken.ndim == 3
+    )
+    if has_episode_axis and rewards is None and terminals is None and episode_ends is None:
+        raise OffrlError(
+            f"'actions' has shape {taken.shape}, which looks like episodes, steps and values. Give "
+            "one row per step, with 'timeouts' or 'terminals' to mark where episodes end."
+        )
     flags = {"terminals": terminals, "timeouts": timeouts, "episode_ends": episode_ends}
     ended, timed_out, known = (
         np.zeros(steps, bool) if values is None else as_flags(name, values)
@@ -53,7 +62,7 @@ def from_rows(
     reached = None
     flagged = boundaries.offsets_of(ended | timed_out | known)
     if next_observations is not None:
-        reached = observed("next_observations", next_observations, copy=False)
+        reached = observed("next_observations", _by_name(next_observations, names), copy=False)
     elif len(seen) == steps + len(flagged) - 1:
         seen, reached = _split_off_finals(seen, flagged)
     require_rows(steps, observations=seen)
@@ -123,6 +132,16 @@ def from_rows(
     if mask_size:
         return declaring.with_mask_columns(data, range(width, width + mask_size))
     return declaring.with_mask_part(data, observed.parts)
+
+
+def _by_name(given: Any, names: Any) -> Any:
+    """A data frame's columns keep their names, so that a policy reads a row by them."""
+    if not len(names) or len({x for x in names if isinstance(x, str)}) < len(names):
+        return given
+    is_frame_alike = len(getattr(given, "columns", ())) == len(names)
+    own = given.columns if is_frame_alike and set(given.columns) != set(names) else names
+    columns = [np.asarray(given[x]) for x in own] if is_frame_alike else np.asarray(given).T
+    return dict(zip(names, columns, strict=False))
 
 
 def _beside_masks(

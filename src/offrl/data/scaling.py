@@ -63,6 +63,8 @@ class Scaling:
     """Among several actions, each discrete column with each of its logged values."""
     masks: np.ndarray = field(default_factory=lambda: np.zeros((0, 3), np.int64))
     """The fields of each `Mask`."""
+    one_hot: np.ndarray = field(default_factory=lambda: np.zeros((0, 2), np.int64))
+    """Where the action columns start and stop of which exactly one is 1 in every step."""
 
     @classmethod
     def fit(cls, data: Dataset) -> "Scaling":
@@ -70,7 +72,7 @@ class Scaling:
         taken = flatten(data.actions)
         low, high = (taken.min(0), taken.max(0)) if data.discrete else without_glitches(taken)
         masks = np.array([*map(astuple, data.schema.masks)], np.int64).reshape(-1, 3)
-        scaling = cls(*seen, low, high, masks=masks)._with_labels(data)
+        scaling = cls(*seen, low, high, masks=masks, one_hot=_one_hot(data))._with_labels(data)
         codes = {n: np.unique(taken[:, n]) for n in discrete_columns(data)}
         for column, own in codes.items():
             if len(own) > MOST_CHOICES:
@@ -116,6 +118,7 @@ class Scaling:
         wide = replace(self, action_low=low, action_high=np.maximum(high, other.action_high))
         shared = self.options.keys() & other.options.keys()
         codes = {n: np.union1d(self.options[n], other.options[n]) for n in shared}
+        wide = replace(wide, one_hot=self.one_hot[:0])  # only acting needs them
         return wide._with_choices(codes, self.discrete)
 
     @cached_property
@@ -142,11 +145,14 @@ class Scaling:
         places = {(action, code): column for column, action, code in self.masks.tolist()}
         if by_input:
             places = {k: int(np.flatnonzero(self.columns == n)[1]) for k, n in places.items()}
-        parts = []
+        parts, spans = list[Choice](), dict(self.one_hot.tolist())
         for column, codes in self.options.items():
-            own = np.flatnonzero(self.outputs[0] == column).tolist()
-            masks = tuple(places.get((column, code), ALWAYS) for code in codes.tolist())
-            parts.append(Choice(own[0], own[-1] + 1, masks))
+            stop, values = column + 1, [(column, code) for code in codes.tolist()]
+            if column in spans:
+                stop, values = spans[column], [(n, 1) for n in range(column, spans[column])]
+            start, end = np.searchsorted(self.outputs[0], [column, stop]).tolist()
+            if not parts or start >= parts[-1].stop:
+                parts.append(Choice(start, end, tuple(places.get(x, ALWAYS) for x in values)))
         return Choices(tuple(parts), self.discrete)
 
     @property
@@ -228,3 +234,15 @@ def _frame_moments(frames: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarr
     sample = thinned(frames, SAMPLED_FRAMES).astype(np.float32)
     mean = sample.mean(axis=0)
     return np.arange(0), mean, np.array([max((sample - mean).std(), 1.0)], np.float32)
+
+
+def _one_hot(data: Dataset) -> np.ndarray:
+    taken, spans = flatten(data.actions), [(0, 0)]
+    flags = [n for n in switches(data) if (taken[:, n].min(), taken[:, n].max()) == (0, 1)]
+    for start in flags:
+        total, stop = taken[:, start].copy(), start + 1
+        while start >= spans[-1][1] and stop in flags and total.max() == 1:
+            total, stop = total + taken[:, stop], stop + 1
+            if (total == 1).all():
+                spans.append((start, stop))
+    return np.array(spans)[1:]

@@ -65,7 +65,9 @@ class Category:
     @cached_property
     def _codes(self) -> dict[str, int]:
         loose = {folded(label): code for code, label in self.by_code.items()}
-        spellings = {"0": 0, "1": 1, **TRUTHS} if not self.needs_words else {}
+        spellings: dict[str, int] = {"0": 0, "1": 1, **TRUTHS}
+        if self.needs_words:  # logs that only ever have its on or its off hold a Boolean
+            spellings = {folded(TRUTHS[word]): n for word, n in loose.items() if word in TRUTHS}
         return spellings | loose | {str(label): code for code, label in self.by_code.items()}
 
     def code_of(self, label: Any) -> float:

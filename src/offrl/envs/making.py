@@ -15,7 +15,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import MultiBinary
 
-from offrl.data.columns import thinned
+from offrl.data.columns import thinned, whole_columns
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import KINDS, values_of, with_categories
 from offrl.envs.families import is_ant, is_atari, simulator_packages
@@ -191,7 +191,7 @@ def _fit(env: gym.Env, task: Task, layout: Layout) -> list[str]:
 def declared_by_env(data: Dataset, env: str | None) -> Dataset:
     """With the categories that `env` has, since arrays cannot say that their numbers are such."""
     samples = [thinned(values_of(data, kind), 100) for kind in KINDS]
-    if not env or not any((x == x.round()).all(axis=0).any() for x in samples):
+    if not env or not any(whole_columns(x).size for x in samples):
         return data
     name, origin = import_named_module(env), data.origin
     seen: list[int] = []

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -12,14 +13,19 @@ from offrl.data.dataset import Origin
 from offrl.data.declaring import MASK_KEY
 from offrl.data.frames import ATARI_SHAPE, is_atari_screen, shrunk
 from offrl.data.parts import TUPLE_KEY
-from offrl.data.schema import Path
+from offrl.data.schema import TRUTHS, UNSEEN, Path, folded
 from offrl.envs.task import ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS, Layout
 from offrl.runtime.errors import OffrlError, printable, restated
 
 
 def as_logged(observation: Any, layout: Layout, allowed: Any = None) -> np.ndarray:
     """With each label as its code, and then the mask `allowed` if that was logged apart."""
-    values = laid_out(observation, layout.origin, bool(layout.schema.observations))
+    origin = layout.origin
+    if allowed is not None:
+        origin = replace(
+            origin, observation_names=origin.observation_names[: -layout.schema.mask_size]
+        )
+    values = laid_out(observation, origin, bool(layout.schema.observations))
     if layout.schema.observations:
         values = _coded(values, layout)
     if allowed is not None:
@@ -41,6 +47,8 @@ def from_env(env: gym.Env, observation: Any, info: Mapping[str, Any], layout: La
         return as_logged(observation, layout, info[MASK_KEY])
     if env.has_wrapper_attr("action_masks"):
         return as_logged(observation, layout, env.get_wrapper_attr("action_masks")())
+    if (values := as_logged(observation, layout)).shape == layout.observation_shape:
+        return values
     raise OffrlError(
         f"The logs say which actions were allowed, so the environment must too: as "
         f"info[{MASK_KEY!r}], or with a method action_masks()."
@@ -78,14 +86,21 @@ def _joined(observation: Any, keys: tuple[Path, ...], kind: Any) -> np.ndarray:
 def _coded(values: np.ndarray, layout: Layout) -> np.ndarray:
     """An array of numbers holds codes already, as the dataset's own rows do."""
     size = math.prod(layout.observation_shape)
-    coded = [
-        x for x in layout.schema.observations if values.dtype.kind not in "biuf" or x.has_numerals
-    ]
+    are_codes = values.dtype.kind in "biuf"
+    coded = [x for x in layout.schema.observations if x.has_numerals or not are_codes]
     if not coded or values.size not in (size, size - layout.schema.mask_size):
         return values
     cells = values.ravel().tolist()
     for category in coded:
-        cells[category.column] = category.code_of(cells[category.column])
+        cell = cells[category.column]
+        code, is_code = category.code_of(cell), are_codes and cell in category.by_code
+        if is_code and code not in (cell, UNSEEN):
+            raise OffrlError(
+                f"In an array, {cell:g} may be a label of the column "
+                f"{column_name(layout.origin, category.column)} or the code of another. Give the "
+                "observation as a list or a dict, which hold labels."
+            )
+        cells[category.column] = cell if is_code else code
     return _numbers(cells, layout.origin).reshape(values.shape)
 
 
@@ -93,7 +108,9 @@ def _numbers(cells: list[Any], origin: Origin) -> np.ndarray:
     numbers = np.zeros(len(cells))
     for column, cell in enumerate(cells):
         try:
-            numbers[column] = float(cell)
+            numbers[column] = float(
+                TRUTHS.get(folded(cell), cell) if isinstance(cell, str) else cell
+            )
         except (TypeError, ValueError):
             raise OffrlError(
                 f"The observation has no number for the column {column_name(origin, column)}, but "
@@ -108,12 +125,12 @@ def column_name(origin: Origin, column: int) -> str:
 
 def _named(columns: Mapping[str, Any], name: str) -> Any:
     """A column of an imported table. One such as s[0] may be given as the vector s."""
-    folded = {str(key).casefold(): value for key, value in columns.items()} | dict(columns)
+    known = {str(key).casefold(): value for key, value in columns.items()} | dict(columns)
     vector = re.fullmatch(r"(.*)\[(\d+)\]", name)
     try:
-        if vector and not {name, name.casefold()} & folded.keys():
-            return np.asarray(folded[vector[1].casefold()][int(vector[2])]).item()
-        return np.asarray(folded[name if name in folded else name.casefold()]).item()
+        if vector and not {name, name.casefold()} & known.keys():
+            return np.asarray(known[vector[1].casefold()][int(vector[2])]).item()
+        return np.asarray(known[name if name in known else name.casefold()]).item()
     except (LookupError, TypeError, ValueError):
         given = printable(", ".join(map(str, columns)))[:200]
         raise OffrlError(

@@ -124,6 +124,8 @@ def _description(controller: Controller, state_size: int) -> dict[str, Any]:
             ]
             for kind in ("observation", "action")
         },
+        "observation_parts": [*map("/".join, about.layout.origin.observation_keys)],
+        "action_parts": ["/".join(part.path) for part in about.layout.schema.action_parts],
         "masks": [asdict(mask) for mask in about.layout.schema.masks],
         "state_size": state_size,
         "target_return": float(controller.target_return) if aims else None,

@@ -105,6 +105,14 @@ class Policy:
             found, own = (getattr(each.origin, f"{kind}_names") for each in (data, layout))
             if found and own and [*map(str.casefold, found)] != [*map(str.casefold, own)]:
                 pairs[f"the {kind} columns"] = found, own
+        parts: dict[str, Any] = {
+            "observation": [each.origin.observation_keys for each in (data, layout)],
+            "action": [[x.path for x in each.schema.action_parts] for each in (data, layout)],
+        }
+        for kind, both in parts.items():
+            if all(both):
+                names: Any = tuple([*map("/".join, paths)] for paths in both)
+                pairs[f"the {kind} parts, in order,"] = names
         for what, (found, own) in pairs.items():
             if found != own:
                 raise OffrlError(

@@ -15,19 +15,22 @@ from offrl.data.rows import from_rows
 from offrl.runtime.errors import printable
 from offrl.runtime.memory import ROOM_FOR_DATA, require_memory
 
-_NUMBERED = re.compile(r"(?i)(demo|episode|ep|trajectory|traj|trial|run)[_ -]?([0-9]{1,9})")
+_NUMBERED = re.compile(r"(\D*)([0-9]{1,9})")
+_EPISODE = re.compile(r"(?i)(demo|episode|ep|trajectory|traj|trial|run|rollout)?[_ -]?")
 
 
 def read(file: h5py.File, declared: Declared, name: str) -> Dataset:
     images: set[str] = set()
-    inner = member(file, "data") if "data" in names(file) else file
-    inner = inner if isinstance(inner, h5py.Group) else file
-    found = sorted((int(m[2]), key) for key in names(inner) if (m := _NUMBERED.fullmatch(key)))
+    inner = _holding_the_log(file)
+    keys = {part: key.replace(f"{inner.name[1:]}/", "") for part, key in declared.keys.items()}
+    declared = declared if inner is file else replace(declared, keys=keys)
+    numbered = filter(None, map(_NUMBERED.fullmatch, names(inner)))
+    found = sorted((int(x[2]), x[0]) for x in numbered if _EPISODE.fullmatch(x[1]))
     groups = [x for _, key in found if isinstance(x := member(inner, key), h5py.Group)]
     notes: list[str] = []
     if not groups:
-        _require_room(file, declared)
-        data = d4rl.read(source_of(file, images), declared, name)
+        _require_room(inner, declared)
+        data = d4rl.read(source_of(inner, images), declared, name)
     else:
         columns, notes = episode_columns((source_of(each, images) for each in groups), declared)
         is_robomimic = inner is not file and found[0][1].startswith("demo_")
@@ -37,7 +40,17 @@ def read(file: h5py.File, declared: Declared, name: str) -> Dataset:
     return replace(data, notes=(*data.notes, *notes))
 
 
-def _require_room(file: h5py.File, declared: Declared) -> None:
+def _holding_the_log(file: h5py.File) -> h5py.Group:
+    """The file, or a group such as `data` where the file has no arrays of its own."""
+    keys = names(file)
+    usual = [key for key in keys if key in ("data", "episodes", "trajectories")]
+    if not usual and (len(keys) != 1 or _NUMBERED.fullmatch(keys[0])):
+        return file
+    are_groups = all(isinstance(member(file, key), h5py.Group) for key in keys)
+    return member(file, (usual or keys)[0]) if are_groups else file
+
+
+def _require_room(file: h5py.Group, declared: Declared) -> None:
     present = names(file)
     keys = (key for keys in chosen_keys(present, declared.keys).values() for key in keys)
     stored = [member(file, key) for key in keys if key in present]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from offrl.data.columns import as_flags, as_numbers, missing_key, require_rows
+from offrl.data.columns import as_flags, as_numbers, missing_key, require_rows, whole_columns
 from offrl.data.dataset import Dataset
 from offrl.data.order import later_twins
 from offrl.data.parts import leaves, nested
@@ -17,7 +17,7 @@ from offrl.data.schema import Path
 from offrl.runtime.errors import OffrlError, prefixed, printable, unknown_name
 
 SYNONYMS = {
-    "observations": "observations observation obs states state s o",
+    "observations": "observations observation obs states state contexts context s o",
     "actions": "actions action acts act a u",
     "rewards": "rewards reward rews rew r",
     "terminals": "terminals terminal terminations termination terminated isterminal dones done d",
@@ -25,7 +25,7 @@ SYNONYMS = {
     "next_observations": "",
     "episode_ids": "episodeids episodeid episodeindex episodeidx episode trajectoryid trajid",
     "episode_starts": "episodestarts episodestart isfirst",
-    "episode_ends": "islast dones done",
+    "episode_ends": "episodeends episodelengths islast",
     "action_masks": "actionmasks actionmask availactions legalactionsmask",
     "next_action_masks": "",
 }
@@ -86,6 +86,8 @@ def chosen_keys(present: Collection[str], given: Mapping[str, str]) -> dict[str,
         else:
             found = [free[word] for word in words.split() if word in free][:1]
         chosen.setdefault(part, found)
+    if chosen["terminals"] == ["terminated"] and not chosen["timeouts"]:
+        chosen["episode_ends"] = [*chosen["episode_ends"], *{"dones", "done"} & {*present}][:1]
     unused = [key for key in present if not any(key in keys for keys in chosen.values())]
     for part in ("observations", "actions"):
         if not chosen[part]:
@@ -114,6 +116,7 @@ def _next_keys(keys: list[str], free: Iterable[str], are_observations: bool) -> 
 def _missing(part: str, present: Collection[str]) -> OffrlError:
     option = next(option for option, own in OPTIONS.items() if own == part)
     none = "" if part in ("observations", "actions") else ", or '' if there are none"
+    none += ", or 1 if each step is a whole episode" * (part == "terminals")
     return OffrlError(
         f"{printable(str(missing_key(part, present, hints=False)))} Name the key{none}: "
         f"`offrl import FILE --{option} KEY`, or "
@@ -121,7 +124,7 @@ def _missing(part: str, present: Collection[str]) -> OffrlError:
     )
 
 
-def _arrays(source: Source, chosen: Mapping[str, list[str]]) -> dict[str, Any]:
+def _arrays(source: Source, chosen: Mapping[str, list[str]], declared: Declared) -> dict[str, Any]:
     arrays = {}
     for part, keys in chosen.items():
         names = [key.rpartition("/")[2] for key in chosen[_LATER.get(part, part)]]
@@ -135,6 +138,10 @@ def _arrays(source: Source, chosen: Mapping[str, list[str]]) -> dict[str, Any]:
         arrays[part] = (
             dict(zip(names, found, strict=True)) if is_dict and "mask" not in part else found[0]
         )
+    if "action_masks" in arrays.keys() - declared.keys.keys():
+        kinds = (x for _, x in leaves("actions", arrays["actions"]))
+        if all(x.dtype.kind == "f" and x.ndim and not whole_columns(x).size for x in kinds):
+            del arrays["action_masks"]  # beside continuous actions, it means something else
     return arrays
 
 
@@ -152,18 +159,24 @@ def from_steps(source: Source, declared: Declared, **options: Any) -> Dataset:
     has_others = len(source.keys) > len(chosen) or "timeouts" not in chosen
     if chosen.keys().isdisjoint(_ENDS) and "terminals" not in declared.keys and has_others:
         raise _missing("terminals", source.keys)
-    arrays = _arrays(source, chosen)
+    constants = {
+        k: chosen.pop(k)[0] for k in ("terminals", "timeouts") if chosen.get(k) in (["0"], ["1"])
+    }
+    arrays = _arrays(source, chosen, declared)
+    steps = next((len(np.atleast_1d(x)) for _, x in leaves("actions", arrays["actions"])), 0)
+    arrays |= {part: np.full(steps, flag == "1") for part, flag in constants.items()}
+    if "episode_ends" in arrays:
+        arrays["episode_ends"] = _as_end_flags(np.ravel(arrays["episode_ends"]), steps)
     if "next_observations" in arrays and not {"next_observations"} & {*declared.keys, *source.keys}:
         own, later = (dict(leaves(k, arrays[k])) for k in ("observations", "next_observations"))
         if any(x.shape != own[path].shape for path, x in later.items() if path in own):
             del arrays["next_observations"]  # it is only alike in name
-    steps = {len(np.atleast_1d(x)) for _, x in leaves("actions", arrays["actions"])}
     for part in arrays.keys() & {*_ENDS[1:]} - declared.keys.keys():
-        if "terminals" in arrays and len(np.atleast_1d(arrays[part])) not in steps:
+        if "terminals" in arrays and len(np.atleast_1d(arrays[part])) != steps:
             del arrays[part]  # it has a value for each episode, perhaps
     discrete = declared.discrete
     if (ids := arrays.pop("episode_ids", None)) is not None:
-        arrays["episode_ends"] = _last_of_each_id(np.asarray(ids))
+        arrays["episode_ends"] = _last_of_each_id(np.asarray(ids), may_recur="terminals" in arrays)
     if (starts := arrays.pop("episode_starts", None)) is not None:
         # A start follows every ending, and the file holds whole episodes only.
         arrays["episode_ends"] = np.append(as_flags("episode_starts", starts)[1:], True)
@@ -178,11 +191,22 @@ def is_one_integer(actions: Any) -> bool:
     return isinstance(actions, np.ndarray) and actions.dtype.kind in "iu" and actions[:1].size == 1
 
 
-def _last_of_each_id(ids: np.ndarray) -> np.ndarray:
+def _as_end_flags(ends: np.ndarray, steps: int) -> np.ndarray:
+    """They may also be where each episode stops, or its length."""
+    for stops in (ends, ends.cumsum()) if ends.dtype.kind in "iu" and 0 < len(ends) < steps else ():
+        if stops[-1] == steps and (np.diff(stops.astype(int), prepend=0) > 0).all():
+            return np.isin(np.arange(1, steps + 1), stops)
+    return ends
+
+
+def _last_of_each_id(ids: np.ndarray, may_recur: bool) -> np.ndarray:
     ids = ids.ravel()
     ends = np.append(ids[1:] != ids[:-1], True)[: len(ids)]
-    if len(set(ids[ends].tolist())) < ends.sum():
-        raise OffrlError("an episode's id comes back after another's. Sort the rows by episode.")
+    if not may_recur and len(set(ids[ends].tolist())) < ends.sum():
+        raise OffrlError(
+            "an episode's id comes back after another's, so the episodes may be mixed. If each "
+            "run of one id is an episode, give --terminal 0."
+        )
     return ends
 
 
@@ -196,7 +220,7 @@ def episode_columns(
         with prefixed(f"episode {number}"):
             chosen = chosen_keys(source.keys, declared.keys)
             chosen = {k: x for k, x in chosen.items() if k not in ("episode_ids", "episode_starts")}
-            steps, own = _one_episode(_arrays(source, chosen))
+            steps, own = _one_episode(_arrays(source, chosen, declared))
             episodes.append(own)
             shapes = [{k: x.shape[1:] or (1,) for k, x in episodes[n].items()} for n in (-1, 0)]
             if shapes[0] != shapes[1]:
@@ -218,10 +242,12 @@ def episode_columns(
 def _one_episode(arrays: Mapping[str, Any]) -> tuple[int, dict[tuple[str, Path], np.ndarray]]:
     """How many steps it has, and its arrays with a row for each."""
     found = {(part, path): x for part, own in arrays.items() for path, x in leaves(part, own)}
+    steps = next((len(np.atleast_1d(x)) for (part, _), x in found.items() if part == "actions"), 0)
     for (part, path), array in found.items():
-        if array.dtype.kind not in "OSU" or not array.ndim:
+        if part in (*_ENDS, "timeouts") and not array.ndim:  # it says how the episode ended
+            found[part, path] = np.where(np.arange(steps) == steps - 1, array, False)
+        elif array.dtype.kind not in "OSU" or not array.ndim:
             as_numbers("/".join((part, *path)), array, copy=False)
-    steps = next((len(x) for (part, _), x in found.items() if part == "actions"), 0)
     for (part, path), array in list(found.items()):
         if part in _LATER.values() and len(array) == steps + 1:
             found.setdefault((f"next_{part}", path), array[1:])

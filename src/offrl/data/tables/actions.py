@@ -26,7 +26,20 @@ def with_declarations(data: Dataset, columns: Columns, options: Options) -> Data
     if options.discrete or (options.allowed and not (taken or schema.actions)):
         taken = list(range(len(names[1])))
     data = _within_limits(with_categories(replace(data, schema=schema), seen, taken), options)
-    return with_masks(data, _masks(data, columns.allowed)) if columns.allowed else data
+    return _with_allowed(data, columns.allowed) if columns.allowed else data
+
+
+def _with_allowed(data: Dataset, allowed: list[str]) -> Dataset:
+    names = data.origin.observation_names
+    if not (masks := _masks(data, allowed)):
+        note = f"{allowed[0]!r} is named after no logged action, so it limits none."
+        return replace(data, notes=(*data.notes, note))
+    # A vector at the end, for the actions from 0, is the mask as an environment gives it.
+    first = len(names) - len(allowed)
+    is_vector = data.discrete and not data.schema.actions and list(names[first:]) == allowed
+    if is_vector and all(mask.column - first == mask.code for mask in masks):
+        data = replace(data, schema=replace(data.schema, mask_size=len(allowed)))
+    return with_masks(data, masks)
 
 
 def _masks(data: Dataset, allowed: list[str]) -> list[Mask]:
@@ -49,7 +62,7 @@ def _masks(data: Dataset, allowed: list[str]) -> list[Mask]:
             raise _unmatched(name, data, labels)
         else:
             masks[fits[-1][1:]] = data.origin.observation_names.index(name)
-    if idle and len(masks) < sum(map(len, labels.values())):
+    if idle and len(allowed) > 1 and len(masks) < sum(map(len, labels.values())):
         raise _unmatched(idle[0], data, labels)
     return [Mask(column, *value) for value, column in masks.items()]
 

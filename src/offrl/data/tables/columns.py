@@ -42,7 +42,7 @@ Names = Annotated[Sequence[str], BeforeValidator(_listed)]
 class Options(BaseModel):
     """What the user says of a table. `offrl import --help` explains each."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True)
 
     observations: Annotated[Names, Field(min_length=1)]
     actions: Annotated[Names, Field(min_length=1)]

@@ -13,7 +13,7 @@ PIECE_STEPS = 200
 LONGEST_UNCUT, LONGEST_DECLARED = 1000, 10_000
 _TWO_CLOCKS = (
     "If these are different runs or machines, give --episode. If the clocks went back, use times "
-    "with a zone. If the file is in order, leave out --time."
+    "with a zone. If the file is in order, give --time ''."
 )
 _IDS_PER_FILE = " If each file numbers its own episodes, add the column `file` to --episode."
 

@@ -2,7 +2,7 @@
 
 import glob
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from os import PathLike
@@ -28,6 +28,9 @@ def as_sources(given: Any) -> list[Any]:
         return isinstance(each, str | PathLike) or hasattr(each, "columns")
 
     sources: list[Any] = []
+    if isinstance(given, Iterator):  # as from Path.glob, which has no order
+        given = list(given)
+        given = sorted(given, key=lambda x: natural(str(x)) if isinstance(x, Path) else [])
     for each in (
         given if isinstance(given, list | tuple) and all(map(is_source, given)) else [given]
     ):

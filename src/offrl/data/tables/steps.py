@@ -32,6 +32,9 @@ class Rows(NamedTuple):
     skips: np.ndarray
     is_final: np.ndarray
     """It is no step, and only shows where its episode ended."""
+    allowed: list[str]
+    advice: str
+    """What else a missing value may mean."""
 
 
 def as_dataset(columns: Columns, options: Options, name: str) -> Dataset:
@@ -139,19 +142,28 @@ def _in_sequence(columns: Columns, plan: Arrangement, options: Options) -> Rows:
             raise OffrlError(lost)
         notes.append(lost)
     flags = terminals, timeouts, ends, plan.skips, is_final
-    return Rows(rows, seen, later, taken, rewards, *flags)
+    advice = " If NA or - is a label, name its column in --categories." * bool(columns.labels)
+    if (ends & is_idle & ~is_final).any():
+        advice += " If a row's reward is for the action before it, give --reward-timing next."
+    return Rows(rows, seen, later, taken, rewards, *flags, columns.allowed, advice)
 
 
 def _usable(table: Rows, options: Options, notes: list[str]) -> tuple[np.ndarray, np.ndarray]:
     """Per row, whether it has a whole observation, and whether it is a whole step."""
     rows, reward = table.numbers, {f"the reward {options.reward}": table.rewards}
-    is_seen, faults = _finite(table.seen, np.ones_like(table.ends), rows)
+    masks = {name: table.seen[name] for name in table.allowed}
+    others = {name: x for name, x in table.seen.items() if name not in masks}
+    is_seen, faults = _finite(others, np.ones_like(table.ends), rows)
+    faults += _finite(masks, ~table.is_final, rows)[1]
+    is_seen &= _finite(masks, np.ones_like(table.ends), rows)[0]
     is_whole, more = _finite(table.taken | reward, ~table.is_final, rows)
     has_next, last = _finite(table.later, ~table.ends, rows)
     if faults := (faults + more + last)[:MOST_NAMED_COLUMNS]:
         listed = f"Missing or infinite values: {'; '.join(faults)}."
         if not options.drop_missing:
-            raise OffrlError(f"{listed} Repair them, or leave those rows out with --drop-missing.")
+            raise OffrlError(
+                f"{listed} Repair them, or leave those rows out with --drop-missing.{table.advice}"
+            )
         notes.append(f"{listed} Those steps were left out, and episodes are cut there.")
     is_step = is_seen & is_whole & has_next & ~table.is_final
     if not is_step.any():

@@ -183,6 +183,8 @@ def _series(values: Any) -> pl.Series:
         return pl.Series(values.to_numpy())
     pairs = zip(values.tolist(), values.isna(), strict=True)
     cells = [None if lacks else x.tolist() if hasattr(x, "tolist") else x for x, lacks in pairs]
+    if values.dtype == "category":  # its labels may be anything, such as intervals
+        cells = [x if isinstance(x, int | float | None) else str(x) for x in cells]
     return pl.Series(cells, strict=False)
 
 

@@ -13,15 +13,21 @@ _RANGE = r"^\W*(1|0[^\w.,]+1(00)?|0\.\.+1(00)?)\W*$"
 
 def without_unit_rows(frame: pl.DataFrame, used: list[str]) -> tuple[pl.DataFrame, list[str]]:
     """Such a row has words where the rows below have numbers, and no number of its own."""
-    if any(frame[name].dtype != pl.String for name in used):
+    texts = [name for name in used if frame[name].dtype == pl.String]
+    is_blank = pl.all_horizontal(
+        True, *(pl.col(name).is_null() for name in used if name not in texts)
+    )
+    if not texts or not frame.head(1).with_columns(blank=is_blank)["blank"].any():
         return frame, []
-    cells, count = frame.select(used).head(MOST_ROWS + SAMPLE), 0
+    cells, count, used = frame.select(texts).head(MOST_ROWS + SAMPLE), 0, texts
     values = cells.select(pl.all().str.contains(_VALUE))
     numeric = [name for name in used if values[name][1:].sum() > values[name][1:].count() / 2]
     for row in cells.head(MOST_ROWS).select(numeric).iter_rows() if numeric else ():
         given = pl.Series(row, dtype=pl.String).drop_nulls()
         given = given.filter(~given.str.contains(_RANGE))
-        if given.str.contains(_VALUE).any() or given.str.to_lowercase().is_in(list(WORDS)).all():
+        is_dashes = len(given) == len(used) > 1 and (given == "-").all()
+        is_missing = given.str.to_lowercase().is_in(list(WORDS)).all() and not is_dashes
+        if is_missing or given.str.contains(_VALUE).any():
             break
         count += 1
     if not count:

@@ -12,6 +12,7 @@ FEW_LABELS, FEWEST_ROWS_PER_LABEL = 12, 4
 _NUMBER = r"^\P{L}*\d|\d[.,]\d|(?i)^\W*inf(inity)?$"
 """Perhaps with a unit, as in 12 kg or EUR 4.50."""
 _PLAIN_NUMBER = r"^[+-]?(0|[1-9]\d{0,6})([.,]\d+)?$"
+_LETTERS = {"y", "yes", "n", "no"}, {"t", "true", "f", "false"}
 
 Coded = tuple[np.ndarray, tuple[Label, ...]]
 """Each row's code, NaN where it is missing; and the labels."""
@@ -35,7 +36,8 @@ def as_labels(name: str, column: pl.Series, is_declared: bool) -> Coded | None:
     )
     if known.is_empty() or known.str.contains(_PLAIN_NUMBER).all():
         return None
-    found = _switch(known.to_list())
+    is_pair = len({*map(folded, known)}) == 2
+    found = _switch(known.to_list()) if is_pair or not is_declared else None
     if found is None and is_declared:
         found = {label: label for label in spellings}
     elif found is None:
@@ -61,7 +63,9 @@ def _switch(words: list[str]) -> dict[str, Label] | None:
         words = [word for word in words if folded(word) != "none"]  # as Python writes a gap
     truths = {word: TRUTHS.get(folded(word)) for word in words}
     kinds, sides = set(map(folded, words)), set(truths.values())
-    if None in sides or not words or (len(sides) == 1 and len(kinds) > 1):
+    has_letters = any(len(kind) == 1 for kind in kinds)
+    is_mixed = has_letters and not any(kinds <= family for family in _LETTERS)
+    if None in sides or not words or is_mixed or (len(sides) == 1 and len(kinds) > 1):
         return None
     if len(kinds) != 2 or kinds & BOOLEANS.keys():
         return {word: bool(truth) for word, truth in truths.items()}
