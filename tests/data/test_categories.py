@@ -29,6 +29,7 @@ def labels_in(data, kind, column=0):
     [
         ("eco,off,eco,none", ["eco", "off", "eco", "none"]),
         ("Eco, eco ,eco,OFF", ["eco", "eco", "eco", "OFF"]),
+        ("a b,a b,a\xa0b,\uff41  b.", ["a b"] * 4),
         ("TRUE,false,True,FALSCH", [True, False, True, False]),
         ("yes,no,no,yes", ["yes", "no", "no", "yes"]),
         ("F,N,T,N", ["F", "N", "T", "N"]),

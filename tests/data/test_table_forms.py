@@ -114,6 +114,13 @@ def test_units_under_the_header_are_no_step(tmp_path, units):
     assert import_table(frame, **ROLES, episode="e", time="n").content_hash == WHOLE
 
 
+def test_an_id_is_the_same_however_it_is_spaced():
+    ids = ["run" + " \xa0\t"[n % 3] + str(n // 10) for n in range(40)]
+    assert (
+        import_table(LOG.with_columns(e=pl.Series(ids)), **ROLES, episode="e").content_hash == WHOLE
+    )
+
+
 def test_files_in_other_units_are_refused(tmp_path):
     for name, unit in (("a", "°C"), ("b", "°F")):
         (tmp_path / f"{name}.csv").write_text(f"x,u,r\n{unit},%,EUR\n1,2,3\n2,3,4\n")

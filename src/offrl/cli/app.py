@@ -1,5 +1,6 @@
 """The application: arguments that commands share, messages and errors."""
 
+import io
 import logging
 import os
 import sys
@@ -62,6 +63,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     os.environ.update(keeping_compiled())
     mend_compiled_on_warning()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # labels may have letters that its encoding lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments)
     except (OffrlError, OSError, MemoryError) as error:

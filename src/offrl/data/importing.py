@@ -10,9 +10,9 @@ from offrl.data.dataset import Dataset
 from offrl.data.formats import imported
 from offrl.data.formats.keys import OPTIONS, Declared
 from offrl.data.reading import holds_arrays, read_dataset
-from offrl.data.tables.columns import Options
 from offrl.data.tables.joining import as_sources
 from offrl.data.tables.reading import read_tables
+from offrl.data.tables.roles import Options
 from offrl.runtime.errors import OffrlError, prefixed, printable, unknown_name
 from offrl.runtime.files import built_aside
 

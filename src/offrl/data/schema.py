@@ -25,10 +25,11 @@ TRUTHS = {
 
 
 def folded(label: Any) -> str:
-    """A label apart from letter case, outer spaces and how its accents are stored."""
+    """A label apart from letter case, spacing, a full stop and how its letters are stored."""
     if isinstance(label, float) and label.is_integer():
         label = int(label)
-    return unicodedata.normalize("NFC", str(label)).strip().casefold()
+    words = unicodedata.normalize("NFKC", str(label)).replace("\0", " ").casefold().split()
+    return " ".join(words).removesuffix(".")
 
 
 @dataclass(frozen=True)

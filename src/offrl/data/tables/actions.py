@@ -8,7 +8,8 @@ import numpy as np
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import with_categories, with_masks
 from offrl.data.schema import Mask, Schema
-from offrl.data.tables.columns import Columns, Options
+from offrl.data.tables.columns import Columns
+from offrl.data.tables.roles import Options
 from offrl.runtime.errors import OffrlError
 
 

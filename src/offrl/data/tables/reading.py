@@ -9,8 +9,9 @@ from pydantic import ValidationError
 
 from offrl.data.columns import naming_files
 from offrl.data.dataset import Dataset
-from offrl.data.tables.columns import Options, read_columns
+from offrl.data.tables.columns import read_columns
 from offrl.data.tables.joining import joined, source_names
+from offrl.data.tables.roles import Options
 from offrl.data.tables.steps import as_dataset
 from offrl.data.tables.table import open_table
 from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable

@@ -11,8 +11,9 @@ from offrl.data.dataset import UNKNOWN, Dataset, Origin, ended_if_bandit
 from offrl.data.rows import link
 from offrl.data.tables import episodes
 from offrl.data.tables.actions import with_declarations
-from offrl.data.tables.columns import Columns, Named, Options, has_no_action
+from offrl.data.tables.columns import Columns, Named, has_no_action
 from offrl.data.tables.episodes import Arrangement
+from offrl.data.tables.roles import Options
 from offrl.runtime.errors import OffrlError
 
 MOST_NAMED_COLUMNS = 10
