@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from importlib.metadata import version
@@ -16,11 +17,20 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=1"
 if version("jaxlib").startswith("0.10."):
     os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+# Or else every command that a test runs would compile the source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+gc.set_threshold(
+    100_000
+)  # tracing makes so many objects that collecting took a quarter of its time
 # Downloads go to loopback, whatever a test does.
 os.environ["HF_ENDPOINT"] = os.environ["OFFRL_D4RL_SERVER"] = "http://127.0.0.1:9"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--every-task", action="store_true", help="train each method on each task")
 
 
 def pytest_configure(config):

@@ -31,6 +31,13 @@ def bandit(actions, rewards, observations=None, **options):
     )
 
 
+def single_steps(actions, rewards, observations=None):
+    """Episodes of one step that stop at a time limit, and so are no bandit."""
+    seen = np.ones(len(rewards)) if observations is None else observations
+    arrays = {"observations": seen, "next_observations": seen, "timeouts": np.ones(len(rewards))}
+    return offrl.Dataset.from_arrays(**arrays, actions=actions, rewards=rewards)
+
+
 def weights_of(data, temperature=0.05, **options):
     return return_weights(data, data.rewards, np.zeros(data.steps, bool), temperature, **options)
 
@@ -50,13 +57,17 @@ def test_failures_keep_some_weight_where_episodes_only_succeed_or_fail():
 
 
 def test_a_weight_falls_by_e_for_each_temperature_of_the_spread():
-    data = bandit(np.zeros(300), np.tile([0.0, 1.0, 2.0], 100))
+    data = single_steps(np.zeros(300), np.tile([0.0, 1.0, 2.0], 100))
     np.testing.assert_allclose(weights_of(data, 0.5)[:3], np.exp([-2, -1, 0]), rtol=1e-5)
+
+
+def test_in_a_bandit_log_a_weight_is_linear_in_the_reward():
+    assert weights_of(bandit(np.zeros(3), [1.0, 2, 5]), 0.5).tolist() == [0.5, 0.75, 1.5]
 
 
 def test_an_episode_from_a_hard_start_is_held_against_others_from_there():
     hard, good = np.repeat([0, 1], 200), np.tile([0, 1], 200)
-    data = bandit(good, good - 10.0 * hard, observations=hard)
+    data = single_steps(good, good - 10.0 * hard, observations=hard)
     weights = weights_of(data)
     assert (weights[good == 1] == 1).all()
     assert weights[good == 0].max() < 0.2
@@ -65,7 +76,9 @@ def test_an_episode_from_a_hard_start_is_held_against_others_from_there():
 def test_the_weighted_clone_has_the_weighted_mean_and_noise():
     """Actions ±1 weigh 1 and 1/e: the mean is tanh(1/2), and the variance 1 less its square."""
     actions = np.tile([1.0, -1.0], 200)
-    state, _ = trained("weighted-bc", bandit(actions, actions), return_temperature=1, steps=1500)
+    state, _ = trained(
+        "weighted-bc", single_steps(actions, actions), return_temperature=1, steps=1500
+    )
     mean, log_std = (x.item() for x in state.actor.gaussian(jnp.zeros((1, 0))))
     assert mean == pytest.approx(math.tanh(0.5), abs=0.02)
     assert math.exp(log_std) == pytest.approx(1 / math.cosh(0.5), abs=0.02)

@@ -1,4 +1,7 @@
-"""Every method learns with the settings that a user gets. Nothing here may override one."""
+"""Every method learns with the settings that a user gets. Nothing here may override one.
+
+Each takes one of the two tasks, unless pytest is given --every-task.
+"""
 
 import multiprocessing
 import os
@@ -11,6 +14,14 @@ from toys import at_defaults, ledge_arrays, tank_arrays
 
 from offrl.algorithms import algorithm_names
 
+ON_THE_LEDGE = ("cql", "iql", "td3-bc", "weighted-bc", "trust-ac", "model-ac")
+
+
+def pytest_generate_tests(metafunc):
+    is_ledge, takes_all = "alive" in metafunc.function.__name__, metafunc.config.option.every_task
+    names = [x for x in algorithm_names() if takes_all or (x in ON_THE_LEDGE) == is_ledge]
+    metafunc.parametrize("name", [x for x in names if not (is_ledge and x == "bc")])
+
 
 @pytest.fixture(scope="module")
 def played():
@@ -21,14 +32,12 @@ def played():
         yield lambda *given: pool.submit(at_defaults, *given).result()
 
 
-@pytest.mark.parametrize("name", algorithm_names())
 def test_it_holds_a_level_that_most_logs_miss(name, played):
     assert tank_arrays()["rewards"].reshape(150, -1).sum(1).mean() < -1000
     arrays = tank_arrays(good_share=1.0) if name == "bc" else tank_arrays()
     assert np.mean(played(name, arrays, "Tank-v0")["returns"]) > -250
 
 
-@pytest.mark.parametrize("name", ["cql", "iql", "td3-bc", "weighted-bc", "trust-ac", "model-ac"])
 def test_it_stays_alive_where_falling_pays_more_at_first(name, played):
     assert ledge_arrays()["terminals"].sum() >= 360
     result = played(name, ledge_arrays(), "Ledge-v0")

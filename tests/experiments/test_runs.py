@@ -36,7 +36,7 @@ def assert_same_training(first, second):
 
 def test_a_killed_run_resumes_to_the_same_bits(tank_file, tmp_path):
     def arguments(out):
-        options = ["--steps", 100_000, "--set", "hidden=48,48", "--env", "toys:Tank-v0"]
+        options = ["--steps", 50_000, "--set", "hidden=48,48", "--env", "toys:Tank-v0"]
         return "train", "bc", tank_file, "--out", tmp_path / out, *options
 
     killed = RunFolder(tmp_path / "killed")

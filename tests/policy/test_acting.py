@@ -74,7 +74,7 @@ def test_labelled_input_is_read_by_its_labels():
     for given in (row, Series(row), frame, *named, Series({0: 15, 1: 50}), (15, 50)):
         assert policy.start().act(given) == expected
     for given in (Series({"wet": 50, "heat": 15}), pl.DataFrame([row, row])):
-        with pytest.raises(OffrlError, match="no number for the column 'temp'"):
+        with pytest.raises(OffrlError, match="no value for the column 'temp'"):
             policy.start().act(given)
 
 

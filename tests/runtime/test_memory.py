@@ -76,6 +76,7 @@ def test_data_that_cannot_fit_is_refused_before_it_is_read(tmp_path, monkeypatch
     with h5py.File(tmp_path / "huge.hdf5", "w") as file:
         for key in ("observations", "next_observations"):
             file.create_dataset(key, (10**8, 10), "f")
+        file["actions"] = [0.0]
     with pytest.raises(offrl.OffrlError, match=r"about 12\.0 GB of memory, and 8\.0 GB is free"):
         offrl.load_dataset(tmp_path / "huge.hdf5")
 

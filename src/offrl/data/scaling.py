@@ -10,7 +10,7 @@ from offrl.data.blocks import blocks, by_blocks
 from offrl.data.choices import ALWAYS, Choice, Choices
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
-from offrl.data.schema import MOST_LABELS
+from offrl.data.schema import LARGEST_CODE, MOST_LABELS
 from offrl.runtime.errors import OffrlError
 
 EXTREME = 100
@@ -197,10 +197,10 @@ def discrete_columns(data: Dataset) -> list[int]:
 
 
 def switches(data: Dataset) -> list[int]:
-    """The action columns that only ever take two whole values, such as 0 and 1."""
+    """The action columns that only ever hold 0 and one other whole number."""
     taken = flatten(data.actions)
     low, high = taken.min(axis=0), taken.max(axis=0)
-    is_pair = (low < high) & (low == low.round()) & (high == high.round()) & (high - low < 2**24)
+    is_pair = ((low == 0) != (high == 0)) & ((high - low) % 1 == 0) & (high - low < LARGEST_CODE)
     for rows in blocks(taken):
         is_pair &= ((taken[rows] == low) | (taken[rows] == high)).all(axis=0)
     return np.flatnonzero(is_pair).tolist()
