@@ -201,7 +201,7 @@ def switches(data: Dataset) -> list[int]:
     taken = flatten(data.actions)
     low, high = taken.min(axis=0), taken.max(axis=0)
     is_pair = ((low == 0) != (high == 0)) & ((high - low) % 1 == 0) & (high - low < LARGEST_CODE)
-    for rows in blocks(taken):
+    for rows in blocks(taken) if is_pair.any() else ():
         is_pair &= ((taken[rows] == low) | (taken[rows] == high)).all(axis=0)
     return np.flatnonzero(is_pair).tolist()
 

@@ -134,10 +134,12 @@ def _arrays(source: Source, chosen: Mapping[str, list[str]], declared: Declared)
                 f"There are {len(keys)} keys of {part}, for {len(names)} of their own."
             )
         found = [source.read(key) for key in keys]
-        is_dict = len(keys) > 1 or (part in ("observations", *_LATER) and "/" in keys[0])
-        arrays[part] = (
-            dict(zip(names, found, strict=True)) if is_dict and "mask" not in part else found[0]
-        )
+        if len(keys) == 1 and not ("/" in keys[0] and part.endswith("observations")):
+            arrays[part] = found[0]
+        elif part.endswith(("observations", "actions")):
+            arrays[part] = dict(zip(names, found, strict=True))
+        else:
+            raise OffrlError(f"Give one key for {part}, not {len(keys)}.")
     if "action_masks" in arrays.keys() - declared.keys.keys():
         kinds = (x for _, x in leaves("actions", arrays["actions"]))
         if all(x.dtype.kind == "f" and x.ndim and not whole_columns(x).size for x in kinds):
