@@ -33,6 +33,11 @@ def pytest_addoption(parser):
     parser.addoption("--every-task", action="store_true", help="train each method on each task")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest file starts first, or one worker would be left to finish it alone."""
+    items.sort(key=lambda item: item.path.name != "test_learning.py")
+
+
 def pytest_configure(config):
     """All workers and commands share what they compile, for this run only."""
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

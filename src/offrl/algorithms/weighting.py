@@ -39,8 +39,7 @@ def return_weights(
         return np.ones(data.steps)
     rewards = rewards.astype(np.float64)
     if data.is_bandit:  # one reward is mostly luck, and any curve in the weights would seek risk
-        shares = (rewards - rewards.min()) / (np.ptp(rewards) or 1)
-        return shares + temperature + JACKPOTS * ignore_jackpots
+        return (rewards - rewards.min()) / (np.ptp(rewards) or 1) + temperature
     returns, lengths = data.per_episode(rewards)[ranked], data.lengths[ranked]
     if not data.terminals.any() and np.ptp(lengths):  # then no policy decided those lengths
         returns *= np.average(lengths, weights=lengths) / lengths
