@@ -20,7 +20,7 @@ from offrl.data.dataset import Dataset
 from offrl.data.declaring import KINDS, values_of, with_categories
 from offrl.envs.families import is_ant, is_atari, simulator_packages
 from offrl.envs.observations import from_env, laid_out
-from offrl.envs.spaces import COUNTED, action_notes, for_env, is_whole_box, marked, placed
+from offrl.envs.spaces import COUNTED, action_notes, counted_marks, for_env, is_whole_box, placed
 from offrl.envs.task import (
     Layout,
     Task,
@@ -190,15 +190,17 @@ def _fit(env: gym.Env, task: Task, layout: Layout) -> list[str]:
 
 def declared_by_env(data: Dataset, env: str | None) -> Dataset:
     """With the categories that `env` has, since arrays cannot say that their numbers are such."""
+    if not env:
+        return data
     samples = [thinned(values_of(data, kind), 100) for kind in KINDS]
-    if not env or not any(whole_columns(x).size for x in samples):
+    if not any(whole_columns(x).size for x in samples):
         return data
     name, origin = import_named_module(env), data.origin
     seen: list[int] = []
     with make_env(Task(name, origin.env_kwargs if name == origin.env else {})) as made:
         first_observation(made, name)
         with suppress(OffrlError):  # `checked` says how it does not fit
-            marks = laid_out(marked(made.observation_space, COUNTED), origin).ravel()
+            marks = laid_out(counted_marks(made.observation_space), origin).ravel()
             if marks.size + data.schema.mask_size == samples[0].shape[1]:
                 seen = np.flatnonzero(marks == 1).tolist()
         parts = (placed(made.action_space, origin.action_names, data.schema) or {}).values()

@@ -111,8 +111,7 @@ def _leaf_notes(env: str, leaf: Any, columns: range, layout: Layout, misfit: Mis
     return [f"Actions are clipped for {env}: {ranges}."] if (beyond > 0.01).any() else []
 
 
-def marked(space: gym.Space, kinds: Any) -> Any:
-    """Something shaped as a member of `space`, that is 1 within its spaces of these `kinds`."""
-    return nested(
-        {p: np.full(x.shape or (), float(isinstance(x, kinds))) for p, x in leaves(space)}
-    )
+def counted_marks(space: gym.Space) -> Any:
+    """Something shaped as a member of `space`, that is 1 within its `COUNTED` spaces."""
+    marks = {p: np.full(x.shape or (), float(isinstance(x, COUNTED))) for p, x in leaves(space)}
+    return nested(marks)

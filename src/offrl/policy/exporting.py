@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from offrl.data.dataset import Dataset
+from offrl.data.declaring import KINDS
 from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import Scaling
 from offrl.data.schema import Schema
@@ -122,7 +123,7 @@ def _description(controller: Controller, state_size: int) -> dict[str, Any]:
                 {"column": n, "labels": [*each.by_code.values()], "codes": [*each.by_code]}
                 for n, each in about.layout.schema.categories(kind).items()
             ]
-            for kind in ("observation", "action")
+            for kind in KINDS
         },
         "observation_parts": [*map("/".join, about.layout.origin.observation_keys)],
         "action_parts": ["/".join(part.path) for part in about.layout.schema.action_parts],

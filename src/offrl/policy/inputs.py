@@ -9,6 +9,7 @@ import numpy as np
 
 from offrl.data.columns import as_numbers, as_scalars
 from offrl.data.hindsight import Example
+from offrl.data.parts import TUPLE_KEY
 from offrl.data.scaling import Scaling
 from offrl.envs.making import as_reward
 from offrl.envs.observations import as_logged, column_name, labelled, laid_out
@@ -67,7 +68,7 @@ def require_known_labels(given: Any, values: np.ndarray, layout: Layout, scaling
 
 def _is_from_reset(given: Any, layout: Layout) -> bool:
     is_pair = type(given) is tuple and len(given) == 2 and isinstance(given[1], Mapping)
-    return is_pair and all(path[0] != "_index_1" for path in layout.origin.observation_keys)
+    return is_pair and all(path[0] != f"{TUPLE_KEY}1" for path in layout.origin.observation_keys)
 
 
 def checked_reward(reward: Any) -> np.ndarray:

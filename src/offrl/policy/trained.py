@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from offrl.algorithms import algorithm_names, configure, custom
 from offrl.algorithms.base import Algorithm, Spec
 from offrl.data.dataset import Dataset
-from offrl.data.declaring import conformed
+from offrl.data.declaring import KINDS, conformed
 from offrl.data.familiarity import Familiarity
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import fingerprints
@@ -101,7 +101,7 @@ class Policy:
             "observations of shape": (data.observations.shape[1:], layout.observation_shape),
             "actions of shape": (() if is_sole else taken, layout.action_shape),
         }
-        for kind in ("observation", "action"):
+        for kind in KINDS:
             found, own = (getattr(each.origin, f"{kind}_names") for each in (data, layout))
             if found and own and [*map(str.casefold, found)] != [*map(str.casefold, own)]:
                 pairs[f"the {kind} columns"] = found, own

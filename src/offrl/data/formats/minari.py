@@ -28,6 +28,7 @@ from offrl.data.formats.keys import Declared
 from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
 from offrl.data.parts import TUPLE_KEY, part_columns
 from offrl.data.schema import Category, Part, Schema
+from offrl.data.tables.table import POLARS_ERRORS
 from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable, restated
 from offrl.runtime.files import read_json
 
@@ -40,7 +41,7 @@ TABLE_ROWS_FILE = "table_rows.npy"
 MANY_STEPS = 2_000_000
 BYTES_PER_ROW = 200
 """At least, while an Arrow or Parquet episode is read."""
-_TABLE_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, ValueError
+_TABLE_ERRORS = *POLARS_ERRORS, OSError, ValueError
 _DAMAGED = "is missing or damaged. Import the table again"
 
 ReadColumn = Callable[..., np.ndarray]

@@ -12,6 +12,7 @@ import h5py
 import numpy as np
 
 from offrl.data.frames import is_frame
+from offrl.data.parts import TUPLE_KEY
 from offrl.runtime.errors import OffrlError
 
 MINARI_VERSION = "0.5.3"
@@ -103,7 +104,7 @@ def describe_space(space: gym.Space) -> dict[str, Any]:
 
 def _store(group: h5py.Group, name: str, values: Any) -> None:
     if isinstance(values, tuple):
-        values = {f"_index_{index}": part for index, part in enumerate(values)}
+        values = {f"{TUPLE_KEY}{index}": part for index, part in enumerate(values)}
     if isinstance(values, Mapping):
         for key, part in values.items():
             _store(group.require_group(name), key, part)

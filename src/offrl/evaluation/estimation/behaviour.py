@@ -1,5 +1,6 @@
 """Whether a policy's actions are ones that the logged controller might have taken."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -25,7 +26,17 @@ def _gaussian(net: MLP, observations: Array) -> tuple[Array, Array]:
     return mean, jnp.logaddexp(raw, LEAST_LOG_STD)
 
 
-class BehaviourFit(Trainable):
+def _behaviour_loss(net: MLP, batch: Batch) -> tuple[Array, None]:
+    mean, log_std = _gaussian(net, batch.observations)
+    standard = (batch.actions - mean) * jnp.exp(-log_std)
+    return (jnp.square(standard) / 2 + log_std).mean(), None
+
+
+class PerActionFit(Trainable):
+    """A small network that gives two numbers for each action, from the observation."""
+
+    loss: Callable[[MLP, Batch], tuple[Array, None]]
+
     @property
     def optimiser(self) -> optax.GradientTransformation:
         return adam(3e-3, "cosine", self.steps)
@@ -37,13 +48,8 @@ class BehaviourFit(Trainable):
     def update(
         self, state: Learner[MLP], batch: Batch, key: PRNGKeyArray
     ) -> tuple[Learner[MLP], Metrics]:
-        def loss(net: MLP) -> tuple[Array, None]:
-            mean, log_std = _gaussian(net, batch.observations)
-            standard = (batch.actions - mean) * jnp.exp(-log_std)
-            return (jnp.square(standard) / 2 + log_std).mean(), None
-
-        state, error, _ = state.descend(loss, self.optimiser)
-        return state, {"behaviour_loss": error}
+        state, error, _ = state.descend(self.loss, self.optimiser, batch)
+        return state, {self.loss.__name__.lstrip("_"): error}
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +63,8 @@ class Behaviour:
     @classmethod
     def fit(cls, data: Dataset, scaling: Scaling, steps: int) -> "Behaviour":
         buffer = Buffer.build(data, scaling, data.rewards, np.ones(data.steps, bool))
-        net = trained(BehaviourFit(steps=steps), Spec.of(scaling, buffer.horizon), buffer, 0).net
+        fit = PerActionFit(steps=steps, loss=_behaviour_loss)
+        net = trained(fit, Spec.of(scaling, buffer.horizon), buffer, 0).net
         mean, log_std = map(np.asarray, _gaussian(net, buffer.states[: data.steps]))
         return cls(mean, np.exp(log_std), np.asarray(buffer.actions))
 

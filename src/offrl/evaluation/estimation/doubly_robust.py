@@ -8,15 +8,14 @@ Its mean is right if either fit is. Each half of the log is scored by networks f
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array
 
-from offrl.algorithms.base import Metrics, Spec, Trainable
-from offrl.algorithms.learner import Learner, adam
+from offrl.algorithms.base import Spec
 from offrl.data.buffer import Buffer
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
+from offrl.evaluation.estimation.behaviour import PerActionFit
 from offrl.nets.layers import MLP
 from offrl.training.loop import trained
 
@@ -31,25 +30,10 @@ def _predicted(net: MLP, observations: Array) -> tuple[Array, Array]:
     return rewards, jax.nn.log_softmax(logits)
 
 
-class BanditFit(Trainable):
-    @property
-    def optimiser(self) -> optax.GradientTransformation:
-        return adam(3e-3, "cosine", self.steps)
-
-    def init(self, key: PRNGKeyArray, spec: Spec) -> Learner[MLP]:
-        net = MLP((spec.observation_size, 64, 64, 2 * spec.action_size), key=key)
-        return Learner.start(net, self.optimiser)
-
-    def update(
-        self, state: Learner[MLP], batch: Batch, key: PRNGKeyArray
-    ) -> tuple[Learner[MLP], Metrics]:
-        def loss(net: MLP) -> tuple[Array, None]:
-            rewards, log_probs = _predicted(net, batch.observations)
-            errors = jnp.square(rewards - batch.rewards[:, None]) - log_probs
-            return (errors * batch.actions).sum(1).mean(), None
-
-        state, error, _ = state.descend(loss, self.optimiser)
-        return state, {"bandit_loss": error}
+def _bandit_loss(net: MLP, batch: Batch) -> tuple[Array, None]:
+    rewards, log_probs = _predicted(net, batch.observations)
+    errors = jnp.square(rewards - batch.rewards[:, None]) - log_probs
+    return (errors * batch.actions).sum(1).mean(), None
 
 
 def doubly_robust_values(
@@ -59,7 +43,7 @@ def doubly_robust_values(
     centre, unit = data.rewards.mean(), data.rewards.std() or 1.0
     rewards, values = (data.rewards - centre) / unit, np.zeros(data.steps)
     sides = np.random.default_rng(0).permutation(data.steps) % 2 == 0
-    fit = BanditFit(steps=min(steps, 100 + MOST_EPOCHS * data.steps // 512))
+    fit = PerActionFit(steps=min(steps, 100 + MOST_EPOCHS * data.steps // 512), loss=_bandit_loss)
     own, agrees = np.searchsorted(scaling.choices, own_actions), own_actions == data.actions
     for side in (sides, ~sides):
         buffer, rows = Buffer.build(data, scaling, rewards, ~side), np.flatnonzero(side)

@@ -107,11 +107,11 @@ class Ensemble:
         reward_range, can_end = (data.rewards.min(), data.rewards.max()), data.terminals.any()
         reward_mean, reward_unit = data.rewards.mean(), data.rewards.std()
         alive, (rewards, returns, steps, unfamiliar) = np.ones(len(raw)), np.zeros((4, len(raw)))
-        is_label = ~np.isnan(scaling.levels) if scaling.levels.size else False
+        indicators = np.flatnonzero(~np.isnan(scaling.levels))
         for step in range(horizons.max()):
             raw[:, scaling.columns] = scaling.mean + scaling.std * states
-            rows, inputs = np.nonzero(states * is_label)
-            raw[rows, scaling.columns[inputs]] = scaling.levels[inputs]
+            rows, present = np.nonzero(states[:, indicators])
+            raw[rows, scaling.columns[indicators[present]]] = scaling.levels[indicators[present]]
             actions = scaling.encode_actions(actors.act(raw, rewards))
             by_member = (np.stack(np.split(x, MEMBERS)) for x in (states, actions))
             mean, deviation, ending = map(np.asarray, _predictions(self.models, *by_member))
