@@ -74,6 +74,11 @@ def test_declared_numbers_are_their_own_labels_and_limits_spare_them(tmp_path):
         imported(tmp_path, text, categories="g")
 
 
+def test_a_sole_discrete_action_may_be_a_long_number(tmp_path):
+    data = imported(tmp_path, "x,u,r / 1,123456789,1 / 2,123456790,1", discrete=True)
+    assert Scaling.fit(data).choices.tolist() == [123456789, 123456790]
+
+
 def test_next_observations_have_the_codes_of_the_observations(tmp_path):
     data = imported(tmp_path, "x,next_x,u,r / b,c,0.1,1 / c,a,0.2,1")
     assert data.schema.observations[0].labels == ("a", "b", "c")

@@ -41,9 +41,11 @@ def _category(data: "Dataset", kind: str, column: int) -> Category:
     if kind == "observation" and data.has_frames:
         raise OffrlError("The observations are frames, whose pixels cannot be categories.")
     values = values_of(data, kind)[:, column]
-    if (odd := np.flatnonzero((values != values.round()) | (abs(values) > LARGEST_CODE))).size:
+    # A sole action is kept and exported as an integer, and never passes through single precision.
+    largest = 2**31 if kind == "action" and data.actions[0].size == 1 else LARGEST_CODE
+    if (odd := np.flatnonzero((values != values.round()) | (abs(values) > largest))).size:
         raise OffrlError(
-            f"Categories and discrete actions are words, or whole numbers up to {LARGEST_CODE:,}, "
+            f"Categories and discrete actions are words, or whole numbers up to {largest:,}, "
             f"but {kind} {data.columns_text(kind, column)} has {values[odd[0]]:.10g} in "
             f"{data.rows_text(odd)}. Number its values, or leave it continuous."
         )
