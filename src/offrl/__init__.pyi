@@ -11,6 +11,7 @@ from .evaluation.rollout import Evaluation as Evaluation
 from .evaluation.rollout import evaluate as evaluate
 from .experiments.finetuning import finetune as finetune
 from .experiments.run import train as train
+from .improving.improve import improve as improve
 from .policy.exporting import export as export
 from .policy.trained import Policy as Policy
 from .policy.trained import load_policy as load_policy

@@ -14,9 +14,10 @@ from offrl.data.buffer import Buffer, on_device
 from offrl.data.holdout import fingerprints
 from offrl.data.inspection import summarise
 from offrl.data.scaling import Scaling
+from offrl.data.sharing import Shared
 from offrl.runtime import memory
 from offrl.study.grid import plan, read_study
-from offrl.study.sharing import Shared
+from offrl.study.sharing import read_inputs
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_workers_compute_on_one_copy_in_the_shared_file(singles, tmp_path, monke
     monkeypatch.setattr(steps, "LARGEST_COPY", 0)
     write_study(tmp_path, singles)
     job, _ = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
-    data, shared = Shared.of(job, tmp_path / "shared").mapped()
+    data, shared = Shared.of(*read_inputs(job), tmp_path / "shared").mapped()
     np.testing.assert_equal(data.states, offrl.load_dataset(singles).states)
     assert not data.states.flags.writeable
     assert on_device(shared).states.unsafe_buffer_pointer() == data.states.ctypes.data

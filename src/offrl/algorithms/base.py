@@ -269,6 +269,17 @@ class HasCritic(Protocol):
 
 
 @runtime_checkable
+class SharesPhases(Protocol):
+    """A method whose first phases another run can do for it."""
+
+    def resumed_from(self, state: Any, other: Any) -> tuple[Any, int]:
+        """A new `state` as it would be after those phases, and how many they are.
+
+        `other` is the final state of a run with the same seed, data and settings for them.
+        """
+
+
+@runtime_checkable
 class Explores(Protocol):
     """A method that `offrl finetune` can continue online."""
 

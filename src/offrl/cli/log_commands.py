@@ -1,11 +1,13 @@
 """Commands from a table of logs to a deployed policy."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
-from offrl.cli.app import Values, app, as_rows
+from offrl.cli.app import References, Values, app, as_rows
 
 
 @app.command(name="import", sort_key=9)
@@ -28,6 +30,7 @@ def import_table(
     gap: float | None = None,
     episode_steps: int | None = None,
     drop_missing: bool = False,
+    no_hidden_causes: bool = False,
     decimal: str | None = None,
     date_order: str | None = None,
     encoding: str = "utf-8",
@@ -73,6 +76,8 @@ def import_table(
         Cut an endless process into episodes of this length.
     drop_missing
         Leave out the steps that lack a value, and cut episodes there.
+    no_hidden_causes
+        Vouch that whatever decided the actions is among the observations, or was chance.
     decimal
         The decimal mark, if the file leaves it in doubt.
     date_order
@@ -89,14 +94,61 @@ def import_table(
     print(f"The dataset is in {out}")
 
 
+@app.command(sort_key=-1)
+def improve(
+    data: str,
+    /,
+    *,
+    out: Path,
+    minutes: float = 5.0,
+    env: str | None = None,
+    select: str = "logs",
+    seed: int = 0,
+    workers: int | None = None,
+    reference_returns: References = None,
+    json: bool = False,
+) -> None:
+    """Train several methods, choose one from the logs, and say whether it beats them. Resumable.
+
+    Parameters
+    ----------
+    data
+        A file, a Minari folder or id, or a name from `offrl list`.
+    out
+        The run's folder, which gets the policy and report.html.
+    minutes
+        The time allowed. With more of it, or more cores, more candidates are trained.
+    env
+        A Gymnasium id to score the chosen policy in, if the data names none.
+    select
+        logs, or env to choose by playing in the environment.
+    seed
+        Fixes the training of every candidate.
+    workers
+        Processes; by default one per core, as far as memory allows.
+    reference_returns
+        The two returns that score 0 and 100.
+    json
+        Print one JSON object.
+    """
+    options = {name: x for name, x in locals().items() if name not in ("data", "json")}
+    from offrl.cli.printing import print_improvement, print_json
+    from offrl.improving import improve as improving
+    from offrl.runs.folder import RunFolder
+
+    with redirect_stdout(sys.stderr):  # some environments print
+        improving.improve(data, **options)
+    (print_json if json else print_improvement)(improving.summary(RunFolder(out.expanduser())))
+
+
 @app.command(sort_key=10)
-def estimate(run: Path, data: str, /, *, json: bool = False) -> None:
-    """Estimate a policy's return from logs, with no simulator, beside the logged controller's.
+def estimate(run: str, data: str, /, *, json: bool = False) -> None:
+    """Estimate a policy's gain over the logged controller, from the logs and with no simulator.
 
     Parameters
     ----------
     run
-        A run's folder, or its policy.safetensors.
+        A run's folder, its policy.safetensors, or module:function from observation to action.
     data
         Logs, of which only the episodes that the policy was not trained on are used.
     json
@@ -105,9 +157,10 @@ def estimate(run: Path, data: str, /, *, json: bool = False) -> None:
     from offrl.catalog import load_dataset
     from offrl.cli.printing import print_estimate, print_json
     from offrl.evaluation.estimation import estimating
-    from offrl.policy.trained import load_policy
+    from offrl.policy.functions import named_policy
 
-    found = estimating.estimate(load_policy(run), load_dataset(data))
+    with redirect_stdout(sys.stderr):  # a controller may print
+        found = estimating.estimate(named_policy(run), load_dataset(data))
     (print_json if json else print_estimate)(found.to_dict())
 
 

@@ -126,18 +126,35 @@ def print_match(result: Record) -> None:
 
 
 def print_estimate(result: Record) -> None:
-    def spanning(part: Record) -> str:
-        return f"{part['estimate']:.5g} (90% interval {part['low']:.5g} to {part['high']:.5g})"
+    def spanning(value: float, low: float, high: float, form: str = ".5g") -> str:
+        return f"{value:{form}} (90% interval {low:{form}} to {high:{form}})"
 
+    def of(part: Record) -> str:
+        return spanning(part["estimate"], part["low"], part["high"])
+
+    cause = result["hidden_cause"]
+    erasing = f"{cause['strength']:.0%} of the unexplained variance would erase the gain"
     facts = {
         "verdict": result["verdict"],
-        "the policy": spanning(result),
+        "gain": spanning(result["gain"], result["gain_low"], result["gain_high"], "+.4g"),
+        "the policy": of(result),
         "the logged controller": f"{result['behaviour']:.5g}",
-        "by learned models": spanning(result["models"]),
-        "by fitted Q": spanning(result["fitted_q"]) if result["fitted_q"] else "did not converge",
+        "by learned models": of(result["models"]),
+        "by fitted Q": of(result["fitted_q"]) if result["fitted_q"] else "did not converge",
+        "a hidden cause of": erasing if cause["ordinary"] and result["gain_low"] > 0 else None,
         "from": f"{result['episodes']:,} episodes, {result['steps']:,} steps",
     }
-    _show("Mean return per episode", _facts(facts), *result["reasons"])
+    remarks = *result["reasons"], *result["remedies"], *(f"Note: {x}" for x in result["notes"])
+    _show("Mean return per episode", _facts(facts), *remarks)
+
+
+def print_improvement(result: Record) -> None:
+    _show(f"Chose {result['chosen']}. {result['why']}", "")
+    print_estimate(result)
+    if played := result["evaluation"]:
+        _show("")
+        print_evaluation(played | {"notes": []})  # they were shown before training
+    _show("", f"The policy is in {result['run']}, and the report is {result['report']}")
 
 
 def print_export(about: Record, file: Path) -> None:

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,11 +22,11 @@ from offrl.envs.spaces import as_taken
 from offrl.envs.task import (
     Task,
     import_named_module,
-    import_typed_module,
     registered_spec,
     standard_task,
 )
-from offrl.policy.trained import Policy, load_policy
+from offrl.policy.functions import for_one_episode, named_policy
+from offrl.policy.trained import Policy
 from offrl.runtime.errors import OffrlError, require_count
 from offrl.runtime.files import (
     built_aside,
@@ -111,7 +110,7 @@ def record(
     """
     task, folder = _task(env, size, seed), Path(out).expanduser()
     if isinstance(policy, str | PathLike):
-        policy = _named_policy(str(policy))
+        policy = named_policy(policy)
     if isinstance(policy, Policy):
         task = checked(task, policy.about.layout)
     random, episodes, done = np.random.default_rng(seed), [], 0
@@ -179,25 +178,13 @@ def _publish(place: Path, episodes: list[Recording], task: Task, about: dict[str
     logger.info("%s: %s episodes, mean return %.6g", identifier, f"{len(episodes):,}", mean)
 
 
-def _named_policy(name: str) -> Policy | Callable[[Any], Any]:
-    if Path(name).expanduser().exists() or ":" not in name:
-        return load_policy(name)
-    module, _, function = name.rpartition(":")
-    try:
-        found = operator.attrgetter(function)(import_typed_module(module))
-    except AttributeError as error:
-        raise OffrlError(f"Cannot find the policy {name!r}: {error}.") from error
-    if not callable(found):
-        raise OffrlError(f"{name} is not a function from an observation to an action.")
-    return found
-
-
 def _controller(policy: Policy | Callable[[Any], Any], space: gym.Space, seed: int) -> Controller:
     """One episode's control, whose actions are checked and kept within the limits."""
     episode = policy.start(seed=seed, allow_unseen=True) if isinstance(policy, Policy) else None
+    function: Any = policy if isinstance(policy, Policy) else for_one_episode(policy)
 
     def control(observation: Any, reward: float | None) -> np.ndarray:
-        given = episode.act(observation, reward) if episode else policy(observation)  # type: ignore[operator]
+        given = episode.act(observation, reward) if episode else function(observation)
         action = np.asarray(given)
         shape = space.shape or ()
         if action.dtype.kind in "biuf" and action.size == np.prod(shape):

@@ -62,6 +62,8 @@ class Origin:
     """The lows and the highs that were declared for an imported table."""
     files: tuple[str, ...] = ()
     """The names of the tables, if several were imported as one."""
+    no_hidden_causes: bool = False
+    """The user vouches that nothing unlogged bore on both the actions and what followed."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -109,6 +111,7 @@ class Dataset:
         discrete: bool = False,
         categories: str | Iterable[str] = (),
         in_order: bool = False,
+        no_hidden_causes: bool = False,
         copy: bool = True,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
@@ -120,13 +123,15 @@ class Dataset:
         Numbers are measurements and continuous actions, unless all actions are `discrete`, or
         `categories` names them, as in "observations", "actions[1]" or a dict's key.
         `in_order` vouches that the rows follow each other, where they do not show it.
+        `no_hidden_causes` vouches that whatever decided the actions is an observation, or chance.
         With `copy=False` the dataset may keep the arrays themselves, which must then never change.
         """
         from offrl.data.rows import from_rows  # not above, since it builds this class
 
         given = observations, actions, rewards, terminals, timeouts, next_observations, episode_ends
         options: Any = {"discrete": discrete, "categories": categories, "in_order": in_order}
-        return from_rows(*given, action_masks, next_action_masks, copy=copy, **options)
+        data = from_rows(*given, action_masks, next_action_masks, copy=copy, **options)
+        return data.vouched(no_hidden_causes)
 
     @classmethod
     def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
@@ -250,6 +255,13 @@ class Dataset:
     def is_bandit(self) -> bool:
         """Each step is a whole episode: a context, an action and its reward."""
         return self.steps == self.episodes and bool(self.terminals.all())
+
+    def vouched(self, no_hidden_causes: object) -> "Dataset":
+        """With the user's word that it has no hidden causes, if that is given."""
+        if not isinstance(no_hidden_causes, bool | np.bool_):
+            raise OffrlError(f"no_hidden_causes is True or False, not {no_hidden_causes!r}.")
+        origin = replace(self.origin, no_hidden_causes=True)
+        return replace(self, origin=origin) if no_hidden_causes else self
 
     def require_rewards(self, need: str) -> None:
         if not self.schema.has_rewards:

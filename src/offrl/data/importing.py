@@ -17,7 +17,13 @@ from offrl.runtime.errors import OffrlError, prefixed, printable, unknown_name
 from offrl.runtime.files import built_aside
 
 
-def import_table(table: Any, *, out: str | PathLike[str] | None = None, **options: Any) -> Dataset:
+def import_table(
+    table: Any,
+    *,
+    out: str | PathLike[str] | None = None,
+    no_hidden_causes: bool = False,
+    **options: Any,
+) -> Dataset:
     """Read a log, and with `out` keep it as a Minari dataset.
 
     `table` is a CSV, TSV or Parquet file, a data frame, a list of them or a pattern for files. It
@@ -43,6 +49,7 @@ def import_table(table: Any, *, out: str | PathLike[str] | None = None, **option
         )
         with prefixed(str(place)):
             data = read_tables(sources, paths[0].stem if len(paths) == 1 else "table", options)
+    data = data.vouched(no_hidden_causes)
     if folder is None:
         return data
     data = replace(data, origin=replace(data.origin, name=printable(folder.name)))

@@ -173,6 +173,14 @@ class Scaling:
         standard = (kept - self.mean) / self.std
         return standard.clip(-LARGEST_INPUT, LARGEST_INPUT).astype(np.float32)
 
+    def decode_observations(self, inputs: np.ndarray, constants: np.ndarray) -> np.ndarray:
+        """Flat rows in the user's units. Columns that have no input come from `constants`."""
+        rows, indicators = constants.astype(float), np.flatnonzero(~np.isnan(self.levels))
+        rows[:, self.columns] = self.mean + self.std * inputs
+        places, present = np.nonzero(inputs[:, indicators])
+        rows[places, self.columns[indicators[present]]] = self.levels[indicators[present]]
+        return rows
+
     def encode_actions(self, actions: np.ndarray) -> np.ndarray:
         if self.discrete:
             return (actions[:, None] == self.choices).astype(np.float32)

@@ -195,15 +195,19 @@ class Run:
         folder: RunFolder,
         on_step: Callable[[int], None],
         steps: Steps | None = None,
+        donor: "tuple[Run, RunFolder] | None" = None,
     ) -> Policy:
-        """Train, resume or, if the folder's run is done, just load it."""
+        """Train, resume or, if the folder's run is done, just load it.
+
+        `donor` is a finished run whose first phases were this one's, which are then not repeated.
+        """
         with folder.claim(self.record):
             if folder.is_done:
                 logger.info("%s is already trained.", folder.path)
                 return replace(load_policy(folder.path), algorithm=self.algorithm)  # with functions
             folder.forget_failure()
             with failing_on_divergence(folder):
-                return self._train(data, self.prepared(data, steps), folder, on_step)
+                return self._train(data, self.prepared(data, steps), folder, on_step, donor)
 
     def require_same_code(self) -> None:
         """A worker imports the method afresh, from a file that may have been edited since."""
@@ -253,7 +257,12 @@ class Run:
         return Policy(self.algorithm, state.actor, self.problem.scaling, about, *kept)
 
     def _train(
-        self, data: Dataset, prepared: Prepared, folder: RunFolder, on_step: Callable[[int], None]
+        self,
+        data: Dataset,
+        prepared: Prepared,
+        folder: RunFolder,
+        on_step: Callable[[int], None],
+        donor: "tuple[Run, RunFolder] | None",
     ) -> Policy:
         def assess(state: Any) -> Record:
             episodes = min(CURVE_EPISODES, self.eval_episodes)
@@ -262,6 +271,8 @@ class Run:
         trainer = self.trainer(
             prepared, folder, assess=assess if self.objective.has_curve else None
         )
+        if donor and not trainer.done:
+            trainer.take_over(donor[0].trainer(prepared, donor[1]))
         if not trainer.is_finished:
             trainer.fit(updates(*trainer.member(prepared.buffer)), on_step)
         state, policy = trainer.state, self.policy(prepared, trainer.state)

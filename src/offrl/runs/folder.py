@@ -53,6 +53,11 @@ class RunFolder:
         return self.path / "result.json"
 
     @property
+    def selection_file(self) -> Path:
+        """Only in a run of `offrl improve`, whose candidates are runs in a folder of their own."""
+        return self.path / "selection.json"
+
+    @property
     def traceback_file(self) -> Path:
         return self.path / "traceback.txt"
 
@@ -179,7 +184,10 @@ class RunFolder:
 
 
 def runs_under(folder: Path) -> list[RunFolder]:
-    return [RunFolder(path.parent) for path in sorted(folder.rglob("run.json"))]
+    """Without the candidates of any run of `offrl improve` in it."""
+    runs = (RunFolder(path.parent) for path in sorted(folder.rglob("run.json")))
+    owners = {path.parent for path in folder.rglob(RunFolder(folder).selection_file.name)}
+    return [run for run in runs if run.path.parent.parent not in owners]
 
 
 def without_paths(text: str) -> str:

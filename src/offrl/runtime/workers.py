@@ -49,6 +49,11 @@ def worker_count(asked: int | None = None) -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def thread_count() -> int:
+    """For work that is split within one process. A worker's other cores are other workers'."""
+    return 1 if os.environ.get("PJRT_NPROC") == "1" else worker_count()
+
+
 class _Worker:
     def __init__(self, place: Environment, messages: queue.Queue) -> None:
         import_path = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from offrl.data.sharing import Shared
 from offrl.envs.task import register_in_worker
 from offrl.runtime.devices import CPU_ONLY, each_gpu, with_advice
 from offrl.runtime.errors import OffrlError
@@ -20,7 +21,7 @@ from offrl.runtime.workers import Outcome, Pool
 from offrl.study.forecast import forecast
 from offrl.study.grid import Job
 from offrl.study.placement import LARGEST_GROUP, Group, fitting_workers, grouped, room_for
-from offrl.study.sharing import Shared, inputs_of
+from offrl.study.sharing import inputs_of, read_inputs
 from offrl.training.trainer import fit_together
 
 SCRATCH = ".shared-data"
@@ -135,7 +136,7 @@ def _sharing(jobs: list[Job], scratch: Path) -> Iterator[Sharing]:
         sharing = {}
         for number, (source, job) in enumerate(examples.items()):
             scratch.mkdir(parents=True, exist_ok=True)
-            sharing[source] = Shared.of(job, scratch.absolute() / str(number))
+            sharing[source] = Shared.of(*read_inputs(job), scratch.absolute() / str(number))
         yield sharing
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

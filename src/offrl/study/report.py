@@ -9,7 +9,7 @@ from offrl.data.rewards import SCHEMES
 from offrl.evaluation import statistics
 from offrl.pages import PAGE_MARK, render
 from offrl.runs.folder import RunFolder
-from offrl.runtime.errors import printable
+from offrl.runtime.errors import OffrlError, printable
 from offrl.runtime.files import not_ours, write_atomically
 from offrl.study import figures, tables
 from offrl.study.results import Comparison, read_comparison, setting_text
@@ -54,6 +54,8 @@ def _write_outputs(folder: Path, texts: dict[str, str]) -> None:
 def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> Comparison:
     """Write results.csv, results.md, results.tex and report.html, by default for all runs."""
     path = Path(folder).expanduser()
+    if RunFolder(path).selection_file.exists():
+        raise OffrlError(f"{path} is a run of `offrl improve`, which writes its own report.html.")
     comparison = read_comparison(path, runs)
     require_own_outputs(path)
     verdicts = verdicts_of(comparison)

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from offrl.algorithms.base import Algorithm, Spec
+from offrl.algorithms.base import Algorithm, SharesPhases, Spec
 from offrl.data.buffer import Buffer
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record
@@ -159,6 +159,15 @@ class Trainer:
             )
             logger.info("Resuming %s from %s.", self.folder.path, place)
         self._take_milestones()
+
+    def take_over(self, other: "Trainer") -> None:
+        """Skip the phases that `other` has done alike. It may have lost its checkpoint."""
+        if other.is_finished and isinstance(self.algorithm, SharesPhases):
+            start = loop.initial_state(self.algorithm, self.spec, self.seed)
+            state, phases = self.algorithm.resumed_from(start, other.state)
+            self.state = jax.device_put(jax.tree.map(np.array, state))  # no two leaves share memory
+            self.progress["step"] = loop.phase_ends(self.algorithm)[phases - 1]
+            self.lines = [line for line in other.lines if line["step"] <= self.done]
 
     def _take_milestones(self) -> None:
         lines = {line["step"]: line for line in self.lines}

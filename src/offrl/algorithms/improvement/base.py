@@ -73,10 +73,12 @@ class Improver(Algorithm):
         )
 
     def clone(self, state: Any, batch: Any, key: PRNGKeyArray) -> tuple[Any, Metrics]:
-        """The policy is the clone so far, and keeps its own optimiser for later."""
         (clone,), metrics = self.cloning.update(PolicyState(state.clone), batch.cloning, key)
-        policy = Learner(clone.net, state.policy.optimiser_state)
-        return state._replace(policy=policy, clone=clone), metrics
+        return self.with_clone(state, clone), metrics
+
+    def with_clone(self, state: Any, clone: Learner) -> Any:
+        """The policy is the clone so far, and keeps its own optimiser for later."""
+        return state._replace(policy=Learner(clone.net, state.policy.optimiser_state), clone=clone)
 
     @property
     def needs_order(self) -> bool:

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from pydantic import model_validator
 
 from offrl.algorithms import shared
-from offrl.algorithms.base import Count, Inside, Metrics, Phase, Positive, Sizes, Spec
+from offrl.algorithms.base import Count, Inside, Metrics, NonNegative, Phase, Positive, Sizes, Spec
 from offrl.algorithms.improvement.base import Improver, Stakes, halves
 from offrl.algorithms.improvement.rollouts import World, discounted, imagine
 from offrl.algorithms.learner import Learner, Optimiser, polyak, rate_schedule
@@ -107,6 +107,8 @@ class ModelAC(Improver):
     """Steps in a rollout."""
     tolerance: Positive = 0.008
     """The disagreement at which leaving the clone by its noise costs a good step's reward."""
+    reward_margin: NonNegative = 0.0
+    """Keeps rewards this many standard deviations below the highest logged, in case of a cliff."""
 
     @model_validator(mode="after")
     def _leaves_updates_for_the_actor(self) -> "ModelAC":
@@ -159,6 +161,11 @@ class ModelAC(Improver):
             choices=spec.choices,
         )
 
+    def resumed_from(self, state: State, other: Any) -> tuple[State, int]:
+        if not isinstance(other, State):
+            return self.with_clone(state, other.policy), 1
+        return self.with_clone(state, other.clone)._replace(models=other.models), 2
+
     def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Examples:
         own: Extras = buffer.extras
         store = replace(buffer, rewards=own.rewards)
@@ -186,7 +193,7 @@ class ModelAC(Improver):
             jax.random.split(key, self.rollout_length),
         )
         given = actor, state.clone.net, state.choices, models, world, starts, keys
-        reached, steps = imagine(*given, self.hazard, self.tolerance)
+        reached, steps = imagine(*given, self.hazard, self.tolerance, self.reward_margin)
         returns = discounted(steps, values(state.target, reached, world), self.discount)
         weight, deviation = jnp.exp(state.log_weight), steps.squared_deviation.mean()
         loss = (weight * deviation - returns[0].mean() / self.rollout_length) / (1 + weight)

@@ -19,6 +19,7 @@ from offrl.nets.dynamics import Model
 REFERENCES, FAMILIAR_SHARE = 1024, 0.9
 ACTION_NOISE, MODEL_NOISE = 0.1, 0.5
 """In units of the clone's and the model's own. The model's is partly its error, not the plant's."""
+CLIFF_SLOPE = 10.0
 
 PerStep = Float[Array, "step rollout"]
 
@@ -82,6 +83,7 @@ def imagine(
     keys: Array,
     hazard: float,
     tolerance: float,
+    reward_margin: float,
 ) -> tuple[Array, Imagined]:
     """One step for each key: where the rollouts end, and their steps."""
 
@@ -101,7 +103,10 @@ def imagine(
         there = (here + world.change_units[None] * change).clip(*world.state_range[:, None])
         there = models[0].with_labels_drawn(there, outcome, model_key)
 
-        reward = (world.reward_mean + world.reward_std * outcome[:, -1]).clip(*world.reward_range)
+        predicted = world.reward_mean + world.reward_std * outcome[:, -1]
+        ceiling = world.reward_range[1] - reward_margin * world.reward_std
+        cliff = (reward_margin > 0) * CLIFF_SLOPE * jax.nn.relu(predicted - ceiling)
+        reward = predicted.clip(*world.reward_range) - cliff
         ends = world.can_end * jax.nn.sigmoid(ending)
         excess = (world.references.nearest(there)[1] / world.radius - 1).clip(0, 2)
         doubt = jnp.minimum(jnp.square(3 * disagreement / tolerance), 1)

@@ -167,6 +167,9 @@ class TrustAC(Improver):
         learner = Learner.start(critics, self.adam(self.critic_rate))
         return State(clone, clone, learner, critics, jnp.float32(0), jnp.int32(0), spec.choices)
 
+    def resumed_from(self, state: State, other: Any) -> tuple[State, int]:
+        return self.with_clone(state, other.policy), 1
+
     def sample(self, buffer: Buffer, key: PRNGKeyArray) -> Examples:
         own: Extras = buffer.extras
         store = replace(buffer, rewards=own.rewards, terminals=own.endings)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +68,24 @@ class Behaviour:
         net = trained(fit, Spec.of(scaling, buffer.horizon), buffer, 0).net
         mean, log_std = map(np.asarray, _gaussian(net, buffer.states[: data.steps]))
         return cls(mean, np.exp(log_std), np.asarray(buffer.actions))
+
+    @cached_property
+    def residuals(self) -> np.ndarray:
+        return self.logged - self.mean
+
+    @property
+    def variety(self) -> float:
+        """Of the actions' standard deviation, the least share that the state leaves unexplained."""
+        spread = self.logged.std(0)
+        return float((self.residuals.std(0)[spread > 0] / spread[spread > 0]).min(initial=1))
+
+    def divergence(self, actions: np.ndarray) -> float:
+        """How far `actions` are from the logged ones, in units of those's unexplained part.
+
+        The half stands for their lack of noise, whose removal may be the whole gain.
+        """
+        noise = np.maximum(self.residuals.std(0), np.exp(LEAST_LOG_STD))
+        return float(np.sqrt(np.square((actions - self.mean) / noise).sum(1).mean() + 0.5))
 
     def unusual_share(self, actions: np.ndarray) -> float:
         """Of rows where `actions` are further out than 99% of the logged ones, and 2 deviations."""

@@ -1,7 +1,8 @@
-"""An ensemble of learned models of the plant, and a policy's episodes in them."""
+"""An ensemble of learned models of the plant, and what they leave unexplained in the logs."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from concurrent.futures import Executor
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,121 +13,154 @@ from jaxtyping import Array, PRNGKeyArray
 from offrl.algorithms.base import Metrics, Sizes, Spec, Trainable
 from offrl.algorithms.learner import Learner, adam
 from offrl.data.buffer import Buffer
-from offrl.data.columns import flatten, thinned
+from offrl.data.columns import thinned
 from offrl.data.dataset import Dataset
-from offrl.data.familiarity import Familiarity
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
-from offrl.nets.dynamics import Model, model_loss
+from offrl.nets.dynamics import Model, SeparateHeads, model_loss
 from offrl.nets.layers import MLP
-from offrl.policy.episodes import Episodes, controller_for
-from offrl.policy.trained import Policy
-from offrl.training.loop import trained
+from offrl.training.loop import initial_state, updates
 
 MEMBERS = 4
-NOISE_LEVELS = (0.0, 1.0)
-"""What a model cannot predict may be its own error or the plant's noise, so both are played."""
+CHECKED_ROWS, ROWS_AT_ONCE = 4096, 1024
+NOISE_RATIO, NOISE_RATIO_ROWS = 0.022, 30
+"""Members that differ by under this share of their squared error, plus that many rows' worth, have
+learned what there is to learn. The rest is the plant's noise."""
 
 
 class ModelFit(Trainable):
-    hidden: Sizes = (128, 128, 128)
-    change_units: tuple[float, ...]
+    """After the action comes a mark for an episode's last step, if a time limit is flagged there.
+
+    Without it, a model would take that limit for a steady risk of ending.
+    """
+
+    hidden: Sizes = (96, 96, 96)
 
     @property
     def optimiser(self) -> optax.GradientTransformation:
         return optax.chain(optax.clip_by_global_norm(1.0), adam(4e-3, "cosine", self.steps))
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> Learner[Model]:
-        sizes = (
-            spec.observation_size + spec.action_size,
-            *self.hidden,
-            2 * spec.observation_size + 3,
-        )
-        return Learner.start(
-            Model(MLP(sizes, key=key, activation="silu"), spec.label_groups), self.optimiser
-        )
+        seen, taken = spec.observation_size, spec.action_size + 1
+        net: Any = SeparateHeads(seen, self.hidden, taken, key=key)
+        if spec.label_groups:  # a linear path would grow with the square of the labels
+            net = MLP((seen + taken, *self.hidden, 2 * seen + 3), key=key, activation="silu")
+        return Learner.start(Model(net, spec.label_groups), self.optimiser)
+
+    def sample(self, buffer: Buffer, key: PRNGKeyArray) -> tuple[Batch, Array]:
+        batch, (units, flagged_step) = buffer.transitions(self.batch_size, key=key), buffer.extras
+        actions = jnp.column_stack([batch.actions, batch.timesteps == flagged_step])
+        return batch._replace(actions=actions), units
 
     def update(
-        self, state: Learner[Model], batch: Batch, key: PRNGKeyArray
+        self, state: Learner[Model], batch: tuple[Batch, Array], key: PRNGKeyArray
     ) -> tuple[Learner[Model], Metrics]:
-        units = jnp.array(self.change_units)
-        state, error, _ = state.descend(model_loss, self.optimiser, batch, units)
+        state, error, _ = state.descend(model_loss, self.optimiser, *batch)
         return state, {"model_loss": error}
 
 
-class Imagined(NamedTuple):
-    returns: np.ndarray
-    """By member, noise level and start."""
-    unfamiliar_share: float
-    """Of the steps, at the noise level that has fewer."""
-
-
 @jax.jit
-def _predictions(models: list[Model], observations: Array, actions: Array) -> tuple[Array, ...]:
-    each = (model(*given) for model, *given in zip(models, observations, actions, strict=True))
-    mean, log_std, ending = map(jnp.concatenate, zip(*each, strict=True))
+def predicted(model: Model, observations: Array, actions: Array) -> tuple[Array, Array, Array]:
+    """The mean and standard deviation of each change and of the reward, and an ending's chance."""
+    mean, log_std, ending = model(observations, actions)
     return mean, jnp.exp(log_std), jax.nn.sigmoid(ending)
 
 
-@jax.jit
-def _with_labels_drawn(model: Model, states: Array, mean: Array, step: int) -> Array:
-    return model.with_labels_drawn(states, mean, jax.random.key(step))
+def marked(actions: np.ndarray, is_last: np.ndarray) -> np.ndarray:
+    return np.column_stack([actions, is_last]).astype(np.float32)
+
+
+def _on_rows(model: Model, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Means and standard deviations."""
+    parts = []
+    for start in range(0, len(states), ROWS_AT_ONCE):
+        rows = np.arange(start, start + ROWS_AT_ONCE) % len(states)  # one shape, one program
+        parts.append(np.stack(predicted(model, states[rows], actions[rows])[:2]))
+    return np.concatenate(parts, 1)[:, : len(states)]
 
 
 @dataclass(frozen=True, eq=False)
 class Ensemble:
-    data: Dataset
-    scaling: Scaling
+    """Its columns are each input's change, in `change_units`, and then the standardised reward."""
+
     models: list[Model]
     change_units: np.ndarray
-    familiarity: Familiarity
+    residuals: np.ndarray
+    """Per logged row, the error of the member that never saw it."""
+    spreads: np.ndarray
+    """The standard deviations that this member gave there."""
+    noise_shares: np.ndarray
+    """Per column, how far the residuals are the plant's own noise, and not the models' error."""
 
     @classmethod
-    def fit(cls, data: Dataset, scaling: Scaling, steps: int) -> "Ensemble":
-        usable = ~data.leads_nowhere
+    def fit(
+        cls, data: Dataset, scaling: Scaling, flagged_step: int, steps: int, threads: Executor
+    ) -> "Ensemble":
+        usable, folds = ~data.leads_nowhere, _folds(data)
+        moves, is_label = usable & ~data.terminals, np.zeros(len(scaling.columns) + 1, bool)
+        is_label[np.flatnonzero(~np.isnan(scaling.levels))] = True
+        states = scaling.encode_observations(data.states)
+        actions = marked(scaling.encode_actions(data.actions), data.timesteps == flagged_step)
+        changes = states[data.next_rows] - states[: data.steps]
+        units = np.maximum(thinned(changes[moves]).std(0) if moves.any() else states[0] * 0, 1e-3)
         rewards = (data.rewards - data.rewards.mean()) / (data.rewards.std() or 1)
-        buffer = Buffer.build(data, scaling, rewards, usable)
-        states, rows = np.asarray(buffer.states), thinned(np.flatnonzero(usable))
-        units = np.maximum((states[np.asarray(buffer.next_rows)[rows]] - states[rows]).std(0), 1e-3)
-        fit = ModelFit(steps=steps, change_units=tuple(units.tolist()))
-        spec = Spec.of(scaling, buffer.horizon)
-        models = [trained(fit, spec, buffer, seed).net for seed in range(MEMBERS)]
-        return cls(data, scaling, models, units, Familiarity.fit(data, scaling))
+        outcomes = np.column_stack([changes / units, rewards]).astype(np.float32)
+        outcomes[:, is_label] = states[data.next_rows][:, is_label[:-1]] > 0
+        is_known = np.where(np.arange(len(is_label)) < len(units), moves[:, None], usable[:, None])
 
-    def play(self, policy: Policy, starts: np.ndarray, horizons: np.ndarray) -> Imagined:
-        """Each member plays every start. An ending's chance weighs the later rewards down."""
-        data, scaling, random = self.data, self.scaling, np.random.default_rng(0)
-        shape = MEMBERS, len(NOISE_LEVELS), len(starts)
-        _, levels, places = np.indices(shape).reshape(3, -1)
-        raw, horizons = flatten(starts)[places].astype(float), horizons[places]
-        noise = np.array(NOISE_LEVELS, np.float32)[levels, None]
-        actors = Episodes(controller_for(policy), range(len(raw)))
-        states = scaling.encode_observations(raw)
-        logged = scaling.encode_observations(data.states)
-        state_range = logged.min(axis=0), logged.max(axis=0)
-        reward_range, can_end = (data.rewards.min(), data.rewards.max()), data.terminals.any()
-        reward_mean, reward_unit = data.rewards.mean(), data.rewards.std()
-        alive, (rewards, returns, steps, unfamiliar) = np.ones(len(raw)), np.zeros((4, len(raw)))
-        indicators = np.flatnonzero(~np.isnan(scaling.levels))
-        for step in range(horizons.max()):
-            raw[:, scaling.columns] = scaling.mean + scaling.std * states
-            rows, present = np.nonzero(states[:, indicators])
-            raw[rows, scaling.columns[indicators[present]]] = scaling.levels[indicators[present]]
-            actions = scaling.encode_actions(actors.act(raw, rewards))
-            by_member = (np.stack(np.split(x, MEMBERS)) for x in (states, actions))
-            mean, deviation, ending = map(np.asarray, _predictions(self.models, *by_member))
-            rewards = (reward_mean + reward_unit * mean[:, -1]).clip(*reward_range)
-            alive *= step < horizons
-            returns += alive * rewards
-            if step % 4 == 0:
-                steps += alive
-                unfamiliar += alive * (self.familiarity.distance(states) > 1)
-            alive *= 1 - can_end * ending
-            if alive.max() < 1e-3:
-                break
-            change = mean + noise * deviation * random.standard_normal(mean.shape, np.float32)
-            states = (states + self.change_units * change[:, :-1]).clip(*state_range)
-            if self.models[0].label_groups:
-                states = np.asarray(_with_labels_drawn(self.models[0], states, mean, step))
-        shares = np.bincount(levels, unfamiliar) / np.bincount(levels, steps)
-        return Imagined(returns.reshape(shape), float(shares.min()))
+        def errors(model: Model, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            mean, std = _on_rows(model, states[rows], actions[rows])
+            return (outcomes[rows] - mean) * is_known[rows], std
+
+        def stages(member: int) -> list[tuple[Model, np.ndarray]]:
+            """The model after each doubling of its updates, with its errors on the fold."""
+            weights = usable & (folds != member)
+            buffer = Buffer.build(data, scaling, rewards, weights if weights.any() else usable)
+            buffer, fit = (
+                replace(buffer, extras=(jnp.asarray(units), jnp.int32(flagged_step))),
+                ModelFit(steps=steps),
+            )
+            start = initial_state(fit, Spec.of(scaling, buffer.horizon), member)
+            rows = thinned(np.flatnonzero(folds == member % (folds.max() + 1)), CHECKED_ROWS)
+            kept: list[tuple[Model, np.ndarray]] = []
+            for step, state, _ in updates(fit, start, buffer, member):
+                if step == steps or 100 * 2 ** len(kept) <= step:
+                    model = jax.tree.map(np.array, state.net)
+                    kept.append((model, np.square(errors(model, rows)[0]).mean(0)))
+            return kept
+
+        fitted = list(threads.map(stages, range(MEMBERS)))
+        # Stopping early keeps a small, noisy log from being learned by heart.
+        losses = np.mean([[error for _, error in each] for each in fitted], 0)
+        best = np.log(losses + 1e-3).sum(1).argmin()
+        models = [jax.device_put(each[best][0]) for each in fitted]
+        residuals, spreads = np.zeros_like(outcomes), np.ones_like(outcomes)
+        for member in np.unique(folds):
+            rows = np.flatnonzero(folds == member)
+            residuals[rows], spreads[rows] = errors(models[member], rows)
+        residuals[:, is_label] = 0  # labels are drawn by their chances instead
+        rows = thinned(np.flatnonzero(moves if moves.any() else usable), 8 * CHECKED_ROWS)
+        means = np.array([_on_rows(model, states[rows], actions[rows])[0] for model in models])
+        shares = _noise_shares(means.var(0, ddof=1), np.square(residuals[rows]))
+        return cls(models, units, residuals, spreads, shares)
+
+    def disagreement(self, states: np.ndarray, actions: np.ndarray) -> float:
+        """The members' usual standard deviation, in the column where it is largest."""
+        actions = marked(actions, np.zeros(len(actions)))
+        means = [_on_rows(model, states, actions)[0] for model in self.models]
+        return float(np.median(np.std(means, 0, ddof=1), 0).max())
+
+
+def _folds(data: Dataset) -> np.ndarray:
+    """Per row, the member that is not shown it. Episodes stay whole where there are enough."""
+    if data.episodes < MEMBERS:
+        return np.arange(data.steps) * min(MEMBERS, data.steps) // data.steps
+    return data.per_row(np.random.default_rng(0).permutation(data.episodes) % MEMBERS)
+
+
+def _noise_shares(disagreements: np.ndarray, squared_errors: np.ndarray) -> np.ndarray:
+    # The means find rare jumps, and the medians find noise beside a few badly learned states.
+    ratios = [f(disagreements, 0) / (f(squared_errors, 0) + 1e-12) for f in (np.mean, np.median)]
+    limit = NOISE_RATIO + NOISE_RATIO_ROWS / len(squared_errors)
+    excess = np.minimum(ratios[0], ratios[1] / 5).clip(max=1e3) / limit
+    return (1 / (1 + excess**4)).astype(np.float32)

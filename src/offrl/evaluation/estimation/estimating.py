@@ -1,46 +1,34 @@
-"""`offrl estimate`: two estimators, one interval and a verdict."""
+"""`offrl estimate`: a policy's gain over the logs, with an interval and a verdict."""
 
 import logging
 import math
-from dataclasses import asdict, dataclass
-from typing import Literal, NamedTuple
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
-import scipy
 
 from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values
 from offrl.data.scaling import Scaling
-from offrl.evaluation.estimation.behaviour import Behaviour
-from offrl.evaluation.estimation.doubly_robust import doubly_robust_values
-from offrl.evaluation.estimation.dynamics import Ensemble
-from offrl.evaluation.estimation.fitted_q import fitted_values
+from offrl.evaluation.estimation.confounding import HiddenCause, hidden_cause
+from offrl.evaluation.estimation.horizons import LONGEST_EPISODE
+from offrl.evaluation.estimation.intervals import NORMAL_MARGIN, Interval, Reading, combined
+from offrl.evaluation.estimation.judge import Judge, Plays
 from offrl.evaluation.estimation.replaying import actions_in_logs
+from offrl.evaluation.estimation.verdicts import Verdict, judged
+from offrl.policy.functions import Function
 from offrl.policy.trained import Policy
 from offrl.runs.records import Record
 from offrl.runtime.errors import OffrlError
 
-CONFIDENCE = 0.9
-NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
-FEWEST_EPISODES, MOST_STEPS, LONGEST_EPISODE = 3, 200_000, 10_000
-FEWEST_PLAYS, MOST_STARTS, PLAYED_STEPS = 12, 64, 3200
-"""Episodes so short that these starts make fewer steps are played from more."""
+FEWEST_EPISODES, MOST_STEPS = 3, 200_000
 MOST_INPUTS = 2**26
 """Steps times the networks' inputs, of which a category has one for each label."""
-MOST_UNFAMILIAR_STATES, MOST_UNUSUAL_ACTIONS = 0.1, 0.25
-SHARED_ERROR = 0.03
-"""Of the difference from the logs, for the bias that no spread between estimators shows."""
 
 logger = logging.getLogger("offrl")
-_last_fit: dict[tuple[str, str], tuple[Ensemble, Behaviour]] = {}
+_last_fit: dict[tuple[str, ...], Judge] = {}
 """What does not depend on the policy, kept for the next one on the same episodes."""
-
-
-@dataclass(frozen=True)
-class Interval:
-    estimate: float
-    low: float
-    high: float
 
 
 @dataclass(frozen=True)
@@ -48,12 +36,23 @@ class Estimate(Interval):
     """Mean returns per episode, in the logged reward's units. The intervals are of 90%."""
 
     behaviour: float
-    verdict: Literal["better", "worse", "unclear"]
+    gain: float
+    """The policy's return minus the logs', paired by start and by luck."""
+    gain_low: float
+    gain_high: float
+    verdict: Verdict
     reasons: list[str]
     """Why the verdict is unclear."""
+    remedies: list[str]
+    """What data would settle it."""
+    hidden_cause: HiddenCause
+    unfamiliar_share: float
+    at_risk: float
+    """The part of the return that the policy's steps outside the logs put in doubt."""
     models: Interval
     fitted_q: Interval | None
     """None if it did not converge."""
+    notes: list[str]
     episodes: int
     steps: int
     held_out: bool
@@ -62,133 +61,97 @@ class Estimate(Interval):
         return asdict(self)
 
 
-class Reading(NamedTuple):
-    """One way of estimating, with the standard errors from its fit and from the few starts."""
+class Assessment(NamedTuple):
+    """An estimate, with the evidence that a report draws."""
 
-    value: float
-    fit_error: float
-    start_error: float
-
-    @property
-    def interval(self) -> Interval:
-        return _around(self.value, math.hypot(self.fit_error, self.start_error))
+    estimate: Estimate
+    judge: Judge
+    plays: Plays
+    actions: np.ndarray
+    """The policy's at the judge's logged steps, in the user's units."""
 
 
-def estimate(policy: Policy, data: Dataset) -> Estimate:
-    """What `policy` would earn, from the episodes of `data` that it was not trained on."""
-    if not isinstance(policy, Policy) or not isinstance(data, Dataset):
-        raise OffrlError("estimate takes a policy and a Dataset; see load_policy and load_dataset.")
-    data = policy.fitted(data)
+def estimate(policy: Policy | Function, data: Dataset) -> Estimate:
+    """What `policy` would earn, from the episodes of `data` that it was not trained on.
+
+    It may be a function of your own from an observation to an action. One with a memory is a class,
+    of which each episode calls a new instance.
+    """
+    return assess(policy, data).estimate
+
+
+def assess(policy: Policy | Function, data: Dataset) -> Assessment:
+    if not (isinstance(policy, Policy) or callable(policy)) or not isinstance(data, Dataset):
+        raise OffrlError(
+            "estimate takes a policy or a function, and a Dataset; see load_policy and "
+            "load_dataset."
+        )
+    data = policy.fitted(data) if isinstance(policy, Policy) else data
     require_estimable(data)
-    unseen = ~policy.has_seen(data)
-    held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES)
-    scaling = Scaling.fit(data).widened(policy.scaling)
-    most = np.clip(MOST_INPUTS // max(scaling.levels.size, 1), LONGEST_EPISODE, MOST_STEPS)
-    used = _at_most(data, unseen if held_out else np.ones_like(unseen), most)
-    logs, whole = data.only(used), np.flatnonzero(data.whole[used])
+    unseen = ~policy.has_seen(data) if isinstance(policy, Policy) else np.ones(data.episodes, bool)
+    held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES or unseen.all())
+    scaling = Scaling.fit(data)
+    used = at_most(data, unseen if held_out else np.ones_like(unseen), scaling, MOST_STEPS)
+    logs = data.only(used)
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
-    horizons = np.where(logs.terminated, data.lengths[data.whole].max(), logs.lengths)
-    returns = data.returns[data.whole]
-    behaviour, updates = (
-        float(returns.mean()),
-        int(np.clip(round(0.4 * logs.steps, -3), 1000, 8000)),
+    at_states = actions_in_logs(policy, logs)
+    actions = at_states[: logs.steps]
+    own = (
+        policy.scaling
+        if isinstance(policy, Policy)
+        else Scaling.fit(replace(logs, actions=actions))
     )
+    judge = _fitted(data, used, scaling := scaling.widened(own))
 
-    def reading(episodes: np.ndarray, by_start: np.ndarray, fit_error: float) -> Reading:
-        value, start_error = _allowing_for_luck(by_start, logs.returns[episodes], behaviour)
-        return Reading(value, fit_error, start_error)
-
-    ensemble, controller = _fitted(logs, scaling, updates)
-    count = max(MOST_STARTS, PLAYED_STEPS // horizons.max())
-    starts = np.sort(np.random.default_rng(0).permutation(whole)[:count])
-    plays = np.tile(starts, -(-FEWEST_PLAYS // len(starts)))
-    imagined = ensemble.play(policy, logs.states[logs.offsets[plays]], horizons[plays])
-    by_level = imagined.returns.swapaxes(0, 1)[: 1 if logs.is_bandit else None]  # no state follows
-    models = [
-        reading(starts, x.reshape(-1, len(starts)).mean(0), x.mean(1).std(ddof=1)) for x in by_level
-    ]
-    actions = actions_in_logs(policy, logs)
-    fitted = None
-    if logs.is_bandit and logs.discrete and logs.steps > 1:
-        by_context = doubly_robust_values(logs, scaling, actions[: logs.steps], updates)
-        fitted = Reading(float(by_context.mean()), float(scipy.stats.sem(by_context)), 0)
-    elif (values := fitted_values(logs, scaling, actions, horizons, updates)) is not None:
-        fitted = reading(whole, values[0, whole], values[:, whole].mean(1).std())
-
-    unusual = controller.unusual_share(scaling.encode_actions(actions[: logs.steps]))
-    doubts = {
-        "The policy was trained on these episodes. Give newer logs, or train with --set "
-        "held_out=0.2 on at least 15 episodes.": not held_out,
-        f"The policy leaves the data: {imagined.unfamiliar_share:.0%} of its steps in the models "
-        "are far from any logged state.": imagined.unfamiliar_share > MOST_UNFAMILIAR_STATES,
-        f"The policy leaves the data: at {unusual:.0%} of the logged steps, its action is unlike "
-        "any that the controller takes there.": unusual > MOST_UNUSUAL_ACTIONS,
-    }
-    logged_error = float(scipy.stats.sem(returns)) if len(returns) > 1 else math.inf
-    combined, verdict, reasons = judged(
-        models, fitted, behaviour, logged_error, [text for text, holds in doubts.items() if holds]
-    )
-    low, high = min(x.interval.low for x in models), max(x.interval.high for x in models)
-    return Estimate(
-        **asdict(combined),
+    with ThreadPoolExecutor(1) as thread:
+        fitting = thread.submit(judge.fitted_q, at_states)
+        plays = judge.plays(policy)
+    readings = plays.readings._replace(unusual_share=judge.unusual_share(actions))
+    behaviour, models = readings.behaviour, readings.models
+    if fitted := fitting.result():  # its gain is over these episodes, lucky or not
+        luck = (1 - models[0].slope) * (logs.returns[logs.whole].mean() - behaviour)
+        readings = readings._replace(fitted_q=fitted._replace(gain=float(fitted.gain + luck)))
+    gain, value = combined(readings)
+    taken = scaling.encode_actions(actions)
+    cause = hidden_cause(judge.simulator, judge.behaviour, policy, taken, gain.estimate)
+    verdict, doubts = judged(gain, readings, cause, logs.episodes, held_out)
+    spans = [_as_return(each, behaviour) for each in models]
+    nearest = min((x.estimate for x in spans), key=lambda x: abs(x - value.estimate))
+    found = Estimate(
+        **asdict(value),
         behaviour=behaviour,
+        gain=gain.estimate,
+        gain_low=gain.low,
+        gain_high=gain.high,
         verdict=verdict,
-        reasons=reasons,
-        models=Interval(_nearest(models, combined.estimate).value, low, high),
-        fitted_q=fitted and fitted.interval,
+        reasons=[each.reason for each in doubts],
+        remedies=list(dict.fromkeys(each.remedy for each in doubts)),
+        hidden_cause=cause,
+        unfamiliar_share=readings.unfamiliar_share,
+        at_risk=readings.at_risk,
+        models=Interval(nearest, min(x.low for x in spans), max(x.high for x in spans)),
+        fitted_q=readings.fitted_q and _as_return(readings.fitted_q, behaviour),
+        notes=_horizon_notes(judge, readings.outliving, gain),
         episodes=logs.episodes,
         steps=logs.steps,
         held_out=held_out,
     )
+    return Assessment(found, judge, plays, actions)
 
 
-def judged(
-    models: list[Reading],
-    fitted: Reading | None,
-    behaviour: float,
-    behaviour_error: float,
-    doubts: list[str],
-) -> tuple[Interval, Literal["better", "worse", "unclear"], list[str]]:
-    """The median of the readings, with an interval that also grows with their disagreement."""
-    values = [each.value for each in (*models, fitted) if each]
-    value, reasons = float(np.median(values)), list(doubts)
-    model = _nearest(models, value)
-    gap = abs(model.value - fitted.value) if fitted else float(np.ptp(values))
-    errors = [model.fit_error, model.start_error, fitted.fit_error if fitted else 0]
-    errors += [gap / 2, SHARED_ERROR * abs(value - behaviour)]
-    interval = _around(value, math.hypot(*errors))
-    if fitted is None:
-        reasons.append("Fitted Q evaluation did not converge, so nothing checks the models.")
-    else:
-        beyond_errors = gap > NORMAL_MARGIN * math.hypot(*errors[:3])
-        on_both_sides = min(values) < behaviour < max(values)
-        if on_both_sides or (beyond_errors and gap > abs(value - behaviour) / 2):
-            reasons.append(
-                f"The estimators disagree: the models give {models[0].value:.5g} without noise and "
-                f"{models[-1].value:.5g} with it, and fitted Q gives {fitted.value:.5g}."
-            )
-    if abs(value - behaviour) <= NORMAL_MARGIN * math.hypot(*errors, behaviour_error):
-        reasons.append("The difference from the logged controller is within the uncertainty.")
-    return interval, "unclear" if reasons else "better" if value > behaviour else "worse", reasons
+def _horizon_notes(judge: Judge, outliving: float, gain: Interval) -> list[str]:
+    note = (
+        "No logged episode met a time limit, so the estimate is for the longest one's "
+        f"{judge.simulator.horizon.steps:,} steps. The policy may last longer, and the intervals "
+        "allow for twice as long."
+    )
+    return [note] if abs(outliving) > (gain.high - gain.low) / 20 else []
 
 
-def _around(value: float, error: float) -> Interval:
-    return Interval(value, value - NORMAL_MARGIN * error, value + NORMAL_MARGIN * error)
-
-
-def _nearest(readings: list[Reading], value: float) -> Reading:
-    return min(readings, key=lambda each: abs(each.value - value))
-
-
-def _allowing_for_luck(own: np.ndarray, logged: np.ndarray, mean: float) -> tuple[float, float]:
-    """The mean over starts and its error, less the luck that the logs also had from them."""
-    count = len(own)
-    if count < 2:
-        return float(own[0]), abs(float(own[0]))
-    slope = np.polyfit(logged - mean, own, 1)[0].clip(0, 1) if count > 5 and np.ptp(logged) else 0
-    adjusted = own - slope * (logged - mean)
-    widening = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) / NORMAL_MARGIN
-    return float(adjusted.mean()), float(widening * adjusted.std(ddof=1) / math.sqrt(count))
+def _as_return(reading: Reading, behaviour: float) -> Interval:
+    value = behaviour + reading.gain
+    margin = NORMAL_MARGIN * math.hypot(reading.fit_error, reading.start_error)
+    return Interval(value, value - margin, value + margin)
 
 
 def require_estimable(data: Dataset) -> None:
@@ -206,18 +169,19 @@ def require_estimable(data: Dataset) -> None:
         raise OffrlError(f"{data.origin.name} hardly ever shows where a step led.")
 
 
-def _at_most(data: Dataset, episodes: np.ndarray, steps: int) -> np.ndarray:
+def at_most(data: Dataset, episodes: np.ndarray, scaling: Scaling, steps: int) -> np.ndarray:
+    """A random part of `episodes`, the whole ones first."""
+    steps = np.clip(MOST_INPUTS // max(scaling.levels.size, 1), LONGEST_EPISODE, steps)
     order = np.random.default_rng(0).permutation(np.flatnonzero(episodes))
     order = order[np.argsort(~data.whole[order], kind="stable")]
     return np.isin(np.arange(data.episodes), order[data.lengths[order].cumsum() <= steps])
 
 
-def _fitted(logs: Dataset, scaling: Scaling, updates: int) -> tuple[Ensemble, Behaviour]:
-    key = logs.content_hash, repr([each.tolist() for each in asdict(scaling).values()])
-    if key not in _last_fit:
+def _fitted(data: Dataset, episodes: np.ndarray, scaling: Scaling) -> Judge:
+    units = repr([each.tolist() for each in asdict(scaling).values()])
+    if (
+        key := (data.content_hash, repr(data.origin), episodes.tobytes().hex(), units)
+    ) not in _last_fit:
         _last_fit.clear()
-        _last_fit[key] = (
-            Ensemble.fit(logs, scaling, updates),
-            Behaviour.fit(logs, scaling, updates // 2),
-        )
+        _last_fit[key] = Judge.fit(data, episodes, scaling)
     return _last_fit[key]

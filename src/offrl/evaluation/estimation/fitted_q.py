@@ -1,7 +1,9 @@
-"""Fitted Q evaluation: Q_h(s, a) regresses on r + discount · Q_{h−1}(s′, π(s′)), for each h.
+"""Fitted Q evaluation: Q_h(s, a) regresses on r + Q_{h−1}(s′, π(s′)), for each h.
 
 A network cannot take a thousand backups in turn without drifting. So it learns a discounted Q
 only for the features in its last layer, on which each backup is then an exact linear regression.
+The gain over a logged episode is the sum of Q(s, π(s)) − Q(s, a) along it (Kakade and Langford,
+2002), in which most of Q's own error cancels.
 """
 
 from typing import NamedTuple
@@ -12,6 +14,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
 from scipy.linalg import eig
+from scipy.sparse import csr_array
 
 from offrl.algorithms.base import Metrics, Sizes, Spec, Trainable
 from offrl.algorithms.learner import Learner, adam, polyak
@@ -19,12 +22,13 @@ from offrl.data.buffer import Buffer
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
+from offrl.evaluation.estimation.horizons import Horizon
 from offrl.nets.layers import MLP
 from offrl.training.loop import trained
 
 DISCOUNTS = (0.0, 0.9, 0.97, 0.99)
 """The network learns Q for each, so that its features serve short horizons and long ones."""
-RESAMPLES = 20
+RESAMPLES = 12
 BLOCKS = 40
 """Episodes are resampled in this many groups."""
 RIDGES = (1e-4, 1e-3, 1e-2)
@@ -81,15 +85,14 @@ def _features(net: MLP, observations: Array, actions: Array) -> Array:
     return jnp.column_stack([x, jnp.ones(len(x))])
 
 
-def fitted_values(
+def fitted_gains(
     data: Dataset,
     scaling: Scaling,
     own_actions: np.ndarray,
-    horizons: np.ndarray,
+    horizon: Horizon,
     steps: int,
-    discount: float = 1.0,
 ) -> np.ndarray | None:
-    """The policy's return from each episode's start: a row for the data, then one per resampling.
+    """The policy's mean gain over the whole episodes: for the data, then for each resampling.
 
     `own_actions` are the policy's at the data's `states`. None means that it did not converge.
     """
@@ -99,7 +102,7 @@ def fitted_values(
     net = trained(FeatureFit(steps=steps), Spec.of(scaling, buffer.horizon), buffer, 0).critic.net
     chosen = np.asarray(_features(net, buffer.states, own))
     logged = np.asarray(_features(net, buffer.states[: data.steps], buffer.actions))
-    next_rows, carry = np.asarray(buffer.next_rows), discount * ~data.terminals
+    next_rows, carry = np.asarray(buffer.next_rows), ~data.terminals
 
     def moments(rows: np.ndarray) -> np.ndarray:
         here, there = logged[rows].astype(float), chosen[next_rows[rows]] * carry[rows, None]
@@ -107,26 +110,38 @@ def fitted_values(
 
     random = np.random.default_rng(0)
     blocks = data.per_row(random.permutation(data.episodes) % BLOCKS)
-    parts = np.array([moments(usable & (blocks == block)) for block in np.unique(blocks)])
-    weights = np.vstack([np.ones(len(parts)), random.exponential(size=(RESAMPLES, len(parts)))])
-    solved = _stable_backups(np.tensordot(weights, parts, 1) / usable.sum())
-    if solved is None:
+    weights = np.vstack([np.ones(BLOCKS), random.exponential(size=(RESAMPLES, BLOCKS))])
+
+    def resampled(rows: np.ndarray) -> np.ndarray:
+        parts = [moments(rows & (blocks == block)) for block in range(BLOCKS)]
+        return np.tensordot(weights, parts, 1) / rows.sum()
+
+    # A time limit that is flagged as an ending is no risk to the steps before it.
+    is_last = data.timesteps == horizon.flagged_step
+    if (solved := _stable_backups(resampled(usable & ~is_last))) is None:
         return None
     backup, paid = solved[..., :-1], solved[..., -1:]
-    starts, values = chosen[data.offsets[:-1]], np.zeros((len(solved), data.episodes))
-    coefficients = np.zeros_like(paid)
-    for horizon in range(1, horizons.max() + 1):
+    coefficients = _regressed(resampled(is_last), RIDGES[-1])[..., -1:] if is_last.any() else paid
+    rows = np.flatnonzero(data.per_row(data.whole))
+    left = (data.per_row(horizon.per_episode(data)) - data.timesteps)[rows]
+    by_steps_left = csr_array((np.ones(len(rows)), (left, rows)), (left.max() + 1, data.steps))
+    gains = np.zeros(len(solved))
+    for difference in (by_steps_left @ (chosen[: data.steps] - logged))[1:]:
+        gains += coefficients[..., 0] @ difference
         coefficients = paid + backup @ coefficients
-        values[:, horizons == horizon] = coefficients[..., 0] @ starts[horizons == horizon].T
-    return values
+    return gains / data.whole.sum()
+
+
+def _regressed(moments: np.ndarray, ridge: float) -> np.ndarray:
+    """Each regression's linear map, from the next coefficients and 1 to its own."""
+    size = moments.shape[1]
+    penalty = ridge * np.diag(np.arange(size) < size - 1)  # the constant is free
+    return np.linalg.solve(moments[..., :size] + penalty, moments[..., size:])
 
 
 def _stable_backups(moments: np.ndarray) -> np.ndarray | None:
-    """Each regression's linear map, from the next coefficients and 1 to its own."""
-    size = moments.shape[1]
     for ridge in RIDGES:
-        penalty = ridge * np.diag(np.arange(size) < size - 1)  # the constant is free
-        solved = np.linalg.solve(moments[..., :size] + penalty, moments[..., size:])
+        solved = _regressed(moments, ridge)
         growths = [_stop_growth(each[:, :-1]) for each in solved]
         if growths[0] < LARGEST_GROWTH:
             return solved

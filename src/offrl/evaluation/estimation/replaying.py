@@ -4,29 +4,39 @@ import numpy as np
 
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.policy.episodes import Episodes, controller_for
+from offrl.policy.functions import Function, FunctionEpisodes
 from offrl.policy.trained import Policy
 
 MOST_AT_ONCE, STEPS_AT_ONCE = 128, 8192
 """Episodes; and more of them where they are short."""
 
 
-def actions_in_logs(policy: Policy, data: Dataset) -> np.ndarray:
+def episodes_of(
+    policy: Policy | Function, data: Dataset, count: int
+) -> Episodes | FunctionEpisodes:
+    if isinstance(policy, Policy):
+        return Episodes(controller_for(policy), range(count))
+    return FunctionEpisodes(policy, data, count)
+
+
+def actions_in_logs(policy: Policy | Function, data: Dataset) -> np.ndarray:
     """Its action in the user's units at each of the data's `states`, the final ones included."""
-    actions = np.zeros((len(data.states), *data.actions.shape[1:]), data.actions.dtype)
-    logged = policy.scaling.encode_actions(data.actions)
+    kind = data.actions.dtype if data.discrete else float
+    actions = np.zeros((len(data.states), *data.actions.shape[1:]), kind)
     size = min(max(MOST_AT_ONCE, STEPS_AT_ONCE // data.lengths.max()), data.episodes)
     by_length, all_lengths = np.argsort(data.lengths), data.lengths
     for first in range(0, data.episodes, size):
         group = np.resize(by_length[first : first + size], size)  # one shape, so one compilation
         starts, lengths = data.offsets[group], all_lengths[group]
-        actors = Episodes(controller_for(policy), range(size))
+        actors = episodes_of(policy, data, size)
         rewards, states = np.zeros(size), starts
         for step in range(lengths.max() + 1):
             chosen = actors.act(data.states[states], rewards)
             known = (step <= lengths) & (states != UNKNOWN)
             actions[states[known]] = chosen[known]
             rows = starts + np.minimum(step, lengths - 1)
-            actors.take(logged[rows])
+            if isinstance(actors, Episodes):
+                actors.take(actors.policy.scaling.encode_actions(data.actions[rows]))
             rewards = data.rewards[rows]
             states = np.where(step + 1 < lengths, rows + 1, data.next_rows[rows])
     # A stored next observation inside an episode is the following row, measured twice.

@@ -1,0 +1,1 @@
+"""From logs to the best policy that they can defend."""
