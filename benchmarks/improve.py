@@ -39,6 +39,8 @@ def measured(name, seed, options):
             episodes = EPISODES.get(name, 10)
             played = offrl.evaluate(offrl.load_policy(policy), episodes=episodes, **scoring)
             found["scores"][policy.parent.name] = played.score or played.return_mean
+            if policy.parent.name == found["chosen"]:
+                found["truth"] = played.return_mean
         file.write_text(json.dumps(found))
     return json.loads(file.read_text())
 
@@ -53,7 +55,9 @@ def report(name, rows):
         "clone": mean(lambda row: row["scores"]["weighted-bc"]),
         "trust-ac": mean(lambda row: row["scores"]["trust-ac"]),
         "seconds": mean(lambda row: row["seconds"]),
-        "choices": ", ".join(f"{row['chosen']} ({row['verdict']})" for row in rows[:3]),
+        "covered": f"{sum(x['low'] <= x['truth'] <= x['high'] for x in rows)} of {len(rows)}",
+        "called better": sum(row["verdict"] == "better" for row in rows),
+        "choices": ", ".join(dict.fromkeys(row["chosen"] for row in rows)),
     }
     print(f"{name}: " + "; ".join(f"{key} {value}" for key, value in figures.items()), flush=True)
 

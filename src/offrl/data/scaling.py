@@ -156,6 +156,11 @@ class Scaling:
         return Choices(tuple(parts), self.discrete)
 
     @property
+    def is_label(self) -> np.ndarray:
+        """Per input, whether it indicates a label."""
+        return ~np.isnan(self.levels) if self.levels.size else np.zeros(len(self.columns), bool)
+
+    @property
     def discrete(self) -> bool:
         return len(self.choices) > 0
 
@@ -175,7 +180,7 @@ class Scaling:
 
     def decode_observations(self, inputs: np.ndarray, constants: np.ndarray) -> np.ndarray:
         """Flat rows in the user's units. Columns that have no input come from `constants`."""
-        rows, indicators = constants.astype(float), np.flatnonzero(~np.isnan(self.levels))
+        rows, indicators = constants.astype(float), np.flatnonzero(self.is_label)
         rows[:, self.columns] = self.mean + self.std * inputs
         places, present = np.nonzero(inputs[:, indicators])
         rows[places, self.columns[indicators[present]]] = self.levels[indicators[present]]
@@ -196,7 +201,7 @@ class Scaling:
     def unseen_columns(self, observation: np.ndarray) -> np.ndarray:
         """The categories in which one observation has a label that the logs lack."""
         known = self.columns[observation.ravel()[self.columns] == self.levels]
-        return np.setdiff1d(self.columns[~np.isnan(self.levels)], known)
+        return np.setdiff1d(self.columns[self.is_label], known)
 
 
 def discrete_columns(data: Dataset) -> list[int]:

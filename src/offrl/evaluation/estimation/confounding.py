@@ -5,6 +5,9 @@ If it explains a share R of each, the estimate is off at each step by at most
     R / √(1 − R) · σ · χ
 where σ is the standard deviation that one step's noise gives the return, and χ is how far the
 policy's action is from the logged ones (Cinelli and Hazlett, 2020; Chernozhukov et al., 2022).
+
+Only the noise of columns on which the actions show an effect counts. In any other, such as the
+weather, a hidden cause would have to cancel a true effect exactly.
 """
 
 import math
@@ -12,19 +15,21 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from offrl.data.dataset import Dataset
+from offrl.data.columns import thinned
 from offrl.evaluation.estimation.behaviour import Behaviour
-from offrl.evaluation.estimation.dynamics import MEMBERS
+from offrl.evaluation.estimation.dynamics import MEMBERS, marked
 from offrl.evaluation.estimation.playing import Branch, Simulator, Starts
 from offrl.policy.functions import Function
 from offrl.policy.trained import Policy
 
-ORDINARY, ORDINARY_IF_SEEN = 0.6, 0.98
+PLAIN_NOISE = 0.03
+"""Of an outcome's variance. An ordinary cause is one that explains all its noise beyond that."""
+ORDINARY_RANGE, ORDINARY_IF_SEEN = (0.2, 0.9), 0.98
+TESTED_ROWS, LEAST_Z = 16_384, 2.0
 BRANCHES, LONGEST_BRANCH = 1024, 20
 LASTING, TRACE = 0.2, 0.08
 """The least correlations of an action's unexplained part with the next one's, and with the next
 step's noise, that are signs of a hidden cause."""
-STILL_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -50,11 +55,13 @@ def hidden_cause(
 ) -> HiddenCause:
     """`actions` are the policy's at the logged steps, in the networks' units."""
     logs = simulator.logs
-    steps = logs.lengths[logs.whole].mean()
-    bias = steps * _outcome_noise(simulator, policy) * behaviour.divergence(actions)
+    affected, unexplained = _affected_columns(simulator, behaviour)
+    noise = _outcome_noise(simulator, policy, affected)
+    bias = logs.lengths[logs.whole].mean() * noise * behaviour.divergence(actions)
     has_signs = _shows_lasting_cause(simulator, behaviour)
-    ordinary = 0 if logs.origin.no_hidden_causes else ORDINARY_IF_SEEN if has_signs else ORDINARY
-    return HiddenCause(strength_to_erase(abs(gain), bias), ordinary, has_signs)
+    ordinary = float(np.clip(1 - PLAIN_NOISE / max(unexplained, PLAIN_NOISE), *ORDINARY_RANGE))
+    ordinary = 0.0 if logs.origin.no_hidden_causes else ORDINARY_IF_SEEN if has_signs else ordinary
+    return HiddenCause(strength_to_erase(abs(gain), float(bias)), ordinary, has_signs)
 
 
 def strength_to_erase(gain: float, bias: float) -> float:
@@ -62,28 +69,36 @@ def strength_to_erase(gain: float, bias: float) -> float:
     return 2 * gain / (gain + math.hypot(gain, 2 * bias)) if gain else 0.0
 
 
-def _outcome_noise(simulator: Simulator, policy: Policy | Function) -> float:
+def _affected_columns(simulator: Simulator, behaviour: Behaviour) -> tuple[np.ndarray, float]:
+    """The outcomes that another row's action predicts worse, and their largest share of noise."""
+    logs, scaling, ensemble = simulator.logs, simulator.scaling, simulator.ensemble
+    rows = np.unique(thinned(np.flatnonzero(~logs.leads_nowhere), TESTED_ROWS))
+    others = np.random.default_rng(0).permutation(rows)
+    swapped = behaviour.mean[rows] + behaviour.residuals[others]
+    swapped = behaviour.logged[others] if scaling.options else swapped.clip(-1, 1)
+    states = scaling.encode_observations(logs.states[rows])
+    is_last = logs.timesteps[rows] == simulator.horizon.flagged_step
+    own, other = (
+        ensemble.out_of_fold(rows, states, marked(x, is_last))
+        for x in (behaviour.logged[rows], swapped)
+    )
+    residuals = ensemble.residuals[rows]
+    worsening = (np.square(residuals + own - other) - np.square(residuals)) * (residuals != 0)
+    affected = worsening.mean(0) > LEAST_Z * worsening.std(0) / math.sqrt(len(rows))
+    shares = ensemble.noise_shares * residuals.var(0) / ((own + residuals).var(0) + 1e-12)
+    return affected, float(shares[affected].max(initial=0))
+
+
+def _outcome_noise(simulator: Simulator, policy: Policy | Function, columns: np.ndarray) -> float:
     """From pairs of episodes that branch off a logged step, and differ only in that step's luck."""
     logs, random = simulator.logs, np.random.default_rng(0)
-    usual = np.flatnonzero(~logs.leads_nowhere & ~_moves_set_point(logs))
-    rows, later, *first = random.choice(usual if usual.size else logs.steps, (4, BRANCHES))
-    left = np.minimum(
-        (logs.per_row(simulator.horizon.per_episode(logs)) - logs.timesteps)[rows], LONGEST_BRANCH
-    )
-    starts = Starts(rows, left, later, np.arange(BRANCHES) % MEMBERS, np.zeros(BRANCHES, "f"))
-    one, other = (simulator.play(policy, starts, Branch(x, n)).returns for n, x in enumerate(first))
+    rows, later, *first = random.choice(np.flatnonzero(~logs.leads_nowhere), (4, BRANCHES))
+    left = (logs.per_row(simulator.horizon.per_episode(logs)) - logs.timesteps)[rows]
+    worlds, levels = np.arange(BRANCHES) % MEMBERS, np.zeros(BRANCHES, "f")
+    starts = Starts(rows, np.minimum(left, LONGEST_BRANCH), later, worlds, levels)
+    branches = (Branch(luck, columns, seed) for seed, luck in enumerate(first))
+    one, other = (simulator.play(policy, starts, each).returns for each in branches)
     return math.sqrt(np.square(one - other).mean() / 2)
-
-
-def _moves_set_point(logs: Dataset) -> np.ndarray:
-    """Per row, whether a measurement that nearly always stands still jumped. That is no outcome."""
-    states = logs.states.reshape(len(logs.states), -1)
-    moved = (states[logs.next_rows] != states[: logs.steps]) & ~logs.terminals[:, None]
-    moved &= ~logs.leads_nowhere[:, None]
-    still = {*np.flatnonzero(moved.mean(0) < 1 - STILL_SHARE)} - {
-        *logs.schema.categories("observation")
-    }
-    return moved[:, [n for n in still if len(np.unique(states[:, n])) > 2]].any(1)
 
 
 def _shows_lasting_cause(simulator: Simulator, behaviour: Behaviour) -> bool:

@@ -85,8 +85,10 @@ class Ensemble:
 
     models: list[Model]
     change_units: np.ndarray
+    folds: np.ndarray
+    """Per logged row, the member that never saw it."""
     residuals: np.ndarray
-    """Per logged row, the error of the member that never saw it."""
+    """That member's errors."""
     spreads: np.ndarray
     """The standard deviations that this member gave there."""
     noise_shares: np.ndarray
@@ -97,8 +99,7 @@ class Ensemble:
         cls, data: Dataset, scaling: Scaling, flagged_step: int, steps: int, threads: Executor
     ) -> "Ensemble":
         usable, folds = ~data.leads_nowhere, _folds(data)
-        moves, is_label = usable & ~data.terminals, np.zeros(len(scaling.columns) + 1, bool)
-        is_label[np.flatnonzero(~np.isnan(scaling.levels))] = True
+        moves, is_label = usable & ~data.terminals, np.append(scaling.is_label, False)
         states = scaling.encode_observations(data.states)
         actions = marked(scaling.encode_actions(data.actions), data.timesteps == flagged_step)
         changes = states[data.next_rows] - states[: data.steps]
@@ -138,11 +139,15 @@ class Ensemble:
         for member in np.unique(folds):
             rows = np.flatnonzero(folds == member)
             residuals[rows], spreads[rows] = errors(models[member], rows)
-        residuals[:, is_label] = 0  # labels are drawn by their chances instead
         rows = thinned(np.flatnonzero(moves if moves.any() else usable), 8 * CHECKED_ROWS)
         means = np.array([_on_rows(model, states[rows], actions[rows])[0] for model in models])
         shares = _noise_shares(means.var(0, ddof=1), np.square(residuals[rows]))
-        return cls(models, units, residuals, spreads, shares)
+        return cls(models, units, folds, residuals, spreads, shares)
+
+    def out_of_fold(self, rows: np.ndarray, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """The means at these inputs, each by the member that never saw its logged row."""
+        means = np.array([_on_rows(model, states, actions)[0] for model in self.models])
+        return means[self.folds[rows], np.arange(len(rows))]
 
     def disagreement(self, states: np.ndarray, actions: np.ndarray) -> float:
         """The members' usual standard deviation, in the column where it is largest."""
@@ -152,7 +157,7 @@ class Ensemble:
 
 
 def _folds(data: Dataset) -> np.ndarray:
-    """Per row, the member that is not shown it. Episodes stay whole where there are enough."""
+    """Episodes stay whole where there are enough."""
     if data.episodes < MEMBERS:
         return np.arange(data.steps) * min(MEMBERS, data.steps) // data.steps
     return data.per_row(np.random.default_rng(0).permutation(data.episodes) % MEMBERS)

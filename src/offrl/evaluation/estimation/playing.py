@@ -41,9 +41,10 @@ class Starts(NamedTuple):
 
 
 class Branch(NamedTuple):
-    """The first step takes the logged action, with a luck of its own."""
+    """The first step takes the logged action, with a luck of its own in some `columns`."""
 
     luck: np.ndarray
+    columns: np.ndarray
     seed: int
 
 
@@ -110,13 +111,15 @@ class Simulator:
         for step in range(starts.horizons.max()):
             actions = actors.act(scaling.decode_observations(states[-1], raw), rewards)
             luck, seed = (starts.luck + step) % logs.steps, step
+            residuals = ensemble.residuals[luck]
             if branch and step == 0:
-                actions, luck, seed = logs.actions[starts.rows], branch.luck, -1 - branch.seed
+                actions = logs.actions[starts.rows]
+                residuals = np.where(branch.columns, ensemble.residuals[branch.luck], residuals)
+                seed -= (1 + branch.seed) * branch.columns[:-1][scaling.is_label].any()
             is_last = times + step == self.horizon.flagged_step
             inputs = states[-1], marked(scaling.encode_actions(actions), is_last)
             given = ensemble.models, starts.worlds, *inputs
             mean, std, ending = map(np.asarray, _in_worlds(*given))
-            residuals = ensemble.residuals[luck]
             errors = std * (residuals / ensemble.spreads[luck]).clip(-LARGEST_ERROR, LARGEST_ERROR)
             change = (
                 mean + shares * residuals + (1 - shares) * starts.error_levels[:, None] * errors

@@ -90,7 +90,7 @@ def _confounded(cause: HiddenCause) -> Doubt:
     signs = (
         "The logs show signs of one: an action foretells outcomes after the next observation."
         if cause.has_signs
-        else f"Anything under {cause.ordinary:.0%} is ordinary."
+        else f"With this much noise in the logs, up to {cause.ordinary:.0%} would be ordinary."
     )
     return Doubt(
         f"A hidden cause could erase the gain, if it explained {cause.strength:.0%} of what the "
