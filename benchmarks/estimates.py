@@ -14,7 +14,7 @@ from pathlib import Path
 import jax
 import numpy as np
 from scipy.stats import sem, spearmanr
-from tasks import NEORL, logs_of
+from tasks import NEORL, OURS, logs_of
 
 import offrl
 
@@ -51,19 +51,18 @@ def damaged(policy, size, seed):
 def measured(name, options):
     logs, scoring = logs_of(name, options.neorl, options.seed)
     folder = options.out / f"{name}-{options.seed}"
-
-    def trained(algorithm, steps):
-        run = folder / f"{algorithm}-{steps}"
-        return offrl.train(algorithm, logs, steps=steps, seed=options.seed, out=run, progress=False)
-
     usable = [each for each in POLICIES if not (logs.discrete and each[0] in CONTINUOUS_ONLY)]
-    for kind, size in [*usable[:TRAINED], *(("damaged", size) for size in DAMAGES)]:
+    for number, (kind, size) in enumerate([*usable[:TRAINED], *(("damaged", x) for x in DAMAGES)]):
         file = folder / f"{kind}-{size}.json"
         if not file.exists():
-            if kind == "damaged":
-                policy = damaged(trained("bc", 3000), size, options.seed)
-            else:
-                policy = trained(kind, size)
+            algorithm, steps = ("bc", 3000) if kind == "damaged" else (kind, size)
+            run = folder / f"{algorithm}-{steps}"
+            if name in OURS:  # logs of its own, since all estimates from one log share its luck
+                logs, run = logs_of(name, None, [options.seed, number])[0], folder / str(number)
+            policy = offrl.train(
+                algorithm, logs, steps=steps, seed=options.seed, out=run, progress=False
+            )
+            policy = damaged(policy, size, options.seed) if kind == "damaged" else policy
             found = offrl.estimate(policy, logs).to_dict()
             returns = offrl.evaluate(policy, episodes=EPISODES[name], **scoring).returns
             file.write_text(json.dumps(found | {"truth": np.mean(returns), "error": sem(returns)}))

@@ -114,6 +114,25 @@ def ledge_arrays(episodes=400):
     return as_arrays(rows)
 
 
+def dosing_arrays(control=None, lasts=False, is_logged=False, episodes=160):
+    """Severity costs, and operators dose by it, so high doses look harmful unless it is logged.
+
+    The best dose is 0.3 above the severity, which is new in each step unless it `lasts`.
+    """
+    random, noise, rows = np.random.default_rng(0), np.random.default_rng(1), []
+    for _ in range(episodes):
+        pulse, severity = random.normal(size=2)
+        for step in range(STEPS):
+            seen = [pulse, severity][: 1 + is_logged]
+            dose = control(seen) if control else severity + noise.normal(0, 0.5)
+            reward = random.normal(-1.5 * severity - abs(dose - severity - 0.3), 0.1)
+            pulse = random.normal(0.5 * pulse, 0.3)
+            severity = severity if lasts else random.normal()
+            reached = [pulse, severity][: 1 + is_logged]
+            rows.append((seen, [dose], reward, False, step == STEPS - 1, reached))
+    return as_arrays(rows)
+
+
 def walk(lengths, endings, *, with_next=False):
     """Slowly moving episodes far from each other. Endings: t terminal, o timeout, - no flag."""
     random, steps = np.random.default_rng(0), sum(lengths)

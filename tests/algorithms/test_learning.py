@@ -1,6 +1,7 @@
 """Every method learns with the settings that a user gets. Nothing here may override one.
 
-Each takes one of the two tasks, unless pytest is given --every-task.
+Each takes one of the two tasks, and a close variant of another method takes none, unless pytest is
+given --every-task.
 """
 
 import multiprocessing
@@ -15,11 +16,13 @@ from toys import at_defaults, ledge_arrays, tank_arrays
 from offrl.algorithms import algorithm_names
 
 ON_THE_LEDGE = ("cql", "iql", "td3-bc", "weighted-bc", "trust-ac", "model-ac")
+VARIANTS = ("dc-hybrid", "dt-learned-attention", "odt", "bdt", "dt-ae", "dt-cpc", "dt-e2e")
 
 
 def pytest_generate_tests(metafunc):
     is_ledge, takes_all = "alive" in metafunc.function.__name__, metafunc.config.option.every_task
     names = [x for x in algorithm_names() if takes_all or (x in ON_THE_LEDGE) == is_ledge]
+    names = [x for x in names if takes_all or x not in VARIANTS]
     metafunc.parametrize("name", [x for x in names if not (is_ledge and x == "bc")])
 
 

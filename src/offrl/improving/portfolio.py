@@ -21,7 +21,7 @@ START_SECONDS, FIT_SECONDS, FINAL_SECONDS = 6.0, 16.0, 12.0
 FRACTIONS = 40
 """A run's updates are a whole number of these parts of its default, so that phases stay alike."""
 FEWEST_CANDIDATES, LEADERS, FEWEST_REFINED, MOST_REFINED, LONGEST = 4, 3, 4, 24, 8
-LEAST_REFINING_SECONDS = 240.0
+LEAST_REFINING_SECONDS = 300.0
 
 
 @dataclass(frozen=True)

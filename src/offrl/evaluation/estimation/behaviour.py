@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -57,6 +58,7 @@ class PerActionFit(Trainable):
 class Behaviour:
     """A Gaussian over the logged action at each row."""
 
+    net: MLP
     mean: np.ndarray
     std: np.ndarray
     logged: np.ndarray
@@ -66,8 +68,10 @@ class Behaviour:
         buffer = Buffer.build(data, scaling, data.rewards, np.ones(data.steps, bool))
         fit = PerActionFit(steps=steps, loss=_behaviour_loss)
         net = trained(fit, Spec.of(scaling, buffer.horizon), buffer, 0).net
-        mean, log_std = map(np.asarray, _gaussian(net, buffer.states[: data.steps]))
-        return cls(mean, np.exp(log_std), np.asarray(buffer.actions))
+        mean, log_std = (
+            np.asarray(x)[: data.steps] for x in jax.jit(_gaussian)(net, buffer.states)
+        )
+        return cls(net, mean, np.exp(log_std), np.asarray(buffer.actions))
 
     @cached_property
     def residuals(self) -> np.ndarray:
@@ -87,7 +91,8 @@ class Behaviour:
         noise = np.maximum(self.residuals.std(0), np.exp(LEAST_LOG_STD))
         return float(np.sqrt(np.square((actions - self.mean) / noise).sum(1).mean() + 0.5))
 
-    def unusual_share(self, actions: np.ndarray) -> float:
-        """Of rows where `actions` are further out than 99% of the logged ones, and 2 deviations."""
-        own, logged = (np.abs((x - self.mean) / self.std).max(1) for x in (actions, self.logged))
-        return float(np.mean(own > max(np.quantile(logged, USUAL_SHARE), 2)))
+    def unusual_share(self, states: np.ndarray, actions: np.ndarray) -> float:
+        """Of `actions`, those further out than 99% of the logged ones, and than 2 deviations."""
+        mean, log_std = map(np.asarray, jax.jit(_gaussian)(self.net, states))
+        own, logged = np.abs(actions - mean) / np.exp(log_std), np.abs(self.residuals) / self.std
+        return float(np.mean(own.max(1) > max(np.quantile(logged.max(1), USUAL_SHARE), 2)))

@@ -106,7 +106,7 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
     with ThreadPoolExecutor(1) as thread:
         fitting = thread.submit(judge.fitted_q, at_states)
         plays = judge.plays(policy)
-    readings = plays.readings._replace(unusual_share=judge.unusual_share(actions))
+    readings = plays.readings
     behaviour, models = readings.behaviour, readings.models
     if fitted := fitting.result():  # its gain is over these episodes, lucky or not
         luck = (1 - models[0].slope) * (logs.returns[logs.whole].mean() - behaviour)

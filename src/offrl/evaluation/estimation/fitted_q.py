@@ -28,7 +28,7 @@ from offrl.training.loop import trained
 
 DISCOUNTS = (0.0, 0.9, 0.97, 0.99)
 """The network learns Q for each, so that its features serve short horizons and long ones."""
-RESAMPLES = 12
+RESAMPLES = 20
 BLOCKS = 40
 """Episodes are resampled in this many groups."""
 RIDGES = (1e-4, 1e-3, 1e-2)

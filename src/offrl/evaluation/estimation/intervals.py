@@ -13,7 +13,7 @@ SHARED_ERROR, UNUSUAL_ERROR = 0.07, 0.5
 """Of the gain: for the bias that all estimators share, and more if every action is unusual."""
 ENDING_ERROR = 0.2
 """Of the return, if all episodes end at once. When one ends is the hardest thing to predict."""
-GAP_SHARE = 0.25
+GAP_SHARE, RESAMPLING_FACTOR = 0.25, 1.5
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Readings(NamedTuple):
     unfamiliar_share: float = 0.0
     """Of the policy's steps in the models, those far from any logged state."""
     unusual_share: float = 0.0
-    """Of the logged steps, those where its action is unlike the logged ones."""
+    """Of the same steps, those where its action is unlike the logged ones."""
     at_risk: float = 0.0
     """The part of the return that steps outside the logs put in doubt."""
     forgone_share: float = 0.0
@@ -75,7 +75,8 @@ def combined(readings: Readings) -> tuple[Interval, Interval]:
     errors += [ENDING_ERROR * readings.forgone_share * (readings.behaviour + gain)]
     if fitted:
         # Only fitted Q resamples the episodes. Without noise, its spread is its own instability.
-        errors += [readings.noise_share * fitted.fit_error, GAP_SHARE * (model.gain - fitted.gain)]
+        errors += [RESAMPLING_FACTOR * readings.noise_share * fitted.fit_error]
+        errors += [GAP_SHARE * (model.gain - fitted.gain)]
 
     def around(value: float, behaviour_share: float) -> Interval:
         margin = NORMAL_MARGIN * math.hypot(*errors, behaviour_share * readings.behaviour_error)

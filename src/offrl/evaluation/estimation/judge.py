@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.stats import sem
 
-from offrl.data.columns import thinned
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.evaluation.estimation.behaviour import Behaviour
@@ -30,7 +29,7 @@ PLAYED_NUMBERS = 2**21
 MOST_UPDATES, MOST_CRITIC_UPDATES = 8000, 5000
 LOST_IF_FAR, LOST_IF_BEYOND, FAR = 0.05, 0.08, 1.5
 """The chance, for the interval, that a step outside the logs spoils the rest of its episode."""
-EXACT_MODELS, LEAST_VARIETY = 0.02, 0.1
+EXACT_MODELS, LEAST_VARIETY, SAMPLED_STEPS = 0.02, 0.1, 2048
 
 
 class Plays(NamedTuple):
@@ -86,6 +85,7 @@ class Judge:
             behaviour_error=float(sem(self.returns)) if len(self.returns) > 1 else abs(mean),
             noise_share=float(simulator.ensemble.noise_shares.mean()),
             unfamiliar_share=float(np.average(distances > 1, weights=played.alive)),
+            unusual_share=self._unusual_share(played),
             at_risk=self._at_risk(played, hazards),
             forgone_share=float(forgone),
             outliving=outliving,
@@ -116,20 +116,16 @@ class Judge:
         spoiled = 1 - np.cumprod(1 - hazards, 0)
         return float(max((played.alive * spoiled * (played.rewards - worst)).sum(0).mean(), 0))
 
-    def unusual_share(self, actions: np.ndarray) -> float:
-        """Of the logged steps, those where the policy's action is unlike the controller's.
-
-        None counts where the logs tried enough for all models to agree on the effect.
-        """
-        logs, scaling = self.simulator.logs, self.simulator.scaling
-        own, rows = scaling.encode_actions(actions), thinned(np.arange(logs.steps), 4096)
-        states = scaling.encode_observations(logs.states[rows])
-        is_exact = self.simulator.ensemble.disagreement(states, own[rows]) < EXACT_MODELS
-        return (
-            0
-            if is_exact and self.behaviour.variety > LEAST_VARIETY
-            else self.behaviour.unusual_share(own)
-        )
+    def _unusual_share(self, played: Trajectories) -> float:
+        """None counts where the logs tried enough for all models to agree on the effect."""
+        chances = played.alive.ravel() / played.alive.sum()
+        drawn = np.random.default_rng(0).choice(len(chances), SAMPLED_STEPS, p=chances)
+        steps = np.unravel_index(drawn, played.alive.shape)
+        states, actions = played.states[steps], played.actions[steps]
+        is_exact = self.simulator.ensemble.disagreement(states, actions) < EXACT_MODELS
+        if is_exact and self.behaviour.variety > LEAST_VARIETY:
+            return 0.0
+        return self.behaviour.unusual_share(states, actions)
 
 
 def model_updates(steps: int) -> int:

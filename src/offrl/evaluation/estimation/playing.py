@@ -53,6 +53,8 @@ class Trajectories(NamedTuple):
 
     states: np.ndarray
     """In the networks' units, before each step and after the last."""
+    actions: np.ndarray
+    """In the networks' units too."""
     rewards: np.ndarray
     alive: np.ndarray
     """The chance that the step is reached."""
@@ -133,10 +135,10 @@ class Simulator:
                 there = np.asarray(_with_labels_drawn(ensemble.models[0], there, mean, seed))
             alive = alive * (step < starts.horizons)
             states.append(there)
-            steps.append((rewards, alive))
+            steps.append((inputs[1][:, :-1], rewards, alive))
             if branch and step == 0:
                 ending = np.random.default_rng(branch.seed).random(len(raw)) < ending
             alive = alive * (1 - can_end * ending)
             if alive.max() < 1e-3:
                 break
-        return Trajectories(np.array(states), *np.stack(steps, 1))
+        return Trajectories(np.array(states), *map(np.array, zip(*steps, strict=True)))

@@ -54,8 +54,8 @@ def _leaving(readings: Readings) -> list[Doubt]:
         "Log episodes that visit the states that the policy goes to, if that is safe.",
     )
     actions = Doubt(
-        f"The policy leaves the data: at {readings.unusual_share:.0%} of the logged steps, its "
-        "action is unlike any that the controller takes there.",
+        f"The policy leaves the data: at {readings.unusual_share:.0%} of its steps in the models, "
+        "its action is unlike any that the controller takes there.",
         "Log episodes whose actions go part of the way from the controller's to the policy's.",
     )
     holds = {
