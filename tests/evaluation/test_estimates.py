@@ -48,7 +48,46 @@ def test_fitted_q_on_a_chain_is_the_policys_gain_over_the_logs():
     ],
 )
 def test_the_horizon(lengths, endings, expected):
-    assert Horizon.of(offrl.Dataset.from_arrays(**walk(lengths, endings))) == expected
+    assert Horizon.of(offrl.Dataset.from_arrays(**walk(lengths, endings)))[:3] == expected
+
+
+@pytest.mark.parametrize("has_endings", [False, True])
+def test_no_way_of_ending_episodes_makes_a_gain_where_actions_do_nothing(has_endings):
+    """A final cost on a row with no next state, or true endings among limits that vary."""
+    random = np.random.default_rng(0)
+    limits, lives = random.integers(3, 15, 160), random.geometric(0.15, 160)
+    limits[0] = lives[0] = 60
+    lengths = np.minimum(limits, lives) if has_endings else np.full(160, 10)
+    ends, steps = np.isin(np.arange(lengths.sum()), lengths.cumsum() - 1), lengths.sum()
+    data = offrl.Dataset.from_arrays(
+        observations=random.normal(size=(steps, 2)),
+        actions=random.normal(size=(steps, 1)),
+        rewards=random.normal(1, 0.1, steps) - 10 * ends * (not has_endings),
+        terminals=ends & np.repeat(has_endings & (lives <= limits), lengths),
+        episode_ends=ends,
+        in_order=True,
+        no_hidden_causes=True,
+    )
+    found = offrl.estimate(lambda seen: 0, data)
+    assert found.gain_low < 0 < found.gain_high
+    assert abs(found.gain) < 1
+
+
+def test_a_function_sees_flags_exactly_and_an_untried_action_is_no_gain():
+    flags, actions = np.random.default_rng(0).integers(2, size=(2, 1000))
+    seen = {"flag": flags, "age": np.linspace(0, 1, 1000)}
+    data = offrl.Dataset.from_arrays(
+        observations=seen,
+        actions=actions,
+        rewards=flags == actions,
+        terminals=flags < 2,
+        discrete=True,
+    )
+    found = offrl.estimate(lambda x: {0: 0, 1: 1}[x["flag"]] if x["age"] < 0.9 else 7, data)
+    assert (found.verdict, found.gain > 0.3) == ("unclear", True)
+    assert "never tried" in found.reasons[0]
+    with pytest.raises(offrl.OffrlError, match="Its names are"):
+        offrl.estimate(lambda x: x["flags"], data)
 
 
 def test_a_sequence_policy_is_replayed_with_each_episodes_own_history(logs):
@@ -145,6 +184,7 @@ def test_the_declaration_is_stored_with_an_import(tmp_path):
         ((50, 48), 52, {}, "better", ""),
         ((-50, -48), -52, {}, "worse", ""),
         ((50, 48), -10, {}, "unclear", "disagree"),
+        ((50, 48), 0.5, {}, "unclear", "disagree"),
         ((50, 48), None, {}, "unclear", "did not converge"),
         ((2, 2), 2, {}, "unclear", "episodes that the policy was not"),
         ((50, 48), 52, {"at_risk": 60}, "unclear", "risks outside the logged states"),

@@ -103,6 +103,8 @@ def test_a_stopped_run_resumes_chooses_and_reports(logs, tmp_path, monkeypatch):
         offrl.improve(logs, out=out, workers=1, env="Tank-v0")
     stamps = {file: file.stat().st_mtime_ns for file in out.rglob("policy.safetensors")}
     assert len(stamps) == 2 and not folder.is_done
+    (damaged := out / "candidates" / "trust-ac" / "policy.safetensors").write_text("cut")
+    del stamps[damaged]
     policy = offrl.improve(logs, out=out, workers=1, env="Tank-v0")
     assert stamps == {file: file.stat().st_mtime_ns for file in stamps}
 

@@ -180,6 +180,12 @@ class Dataset:
         return self.states[: self.steps]
 
     @property
+    def observation_names(self) -> tuple[str, ...]:
+        """A table's, or the keys of a Dict of single values. Other columns have none."""
+        keys = tuple(map("/".join, self.origin.observation_keys))
+        return self.origin.observation_names or keys * (len(keys) == self.states[0].size)
+
+    @property
     def has_frames(self) -> bool:
         return is_frame(self.states.shape[1:], self.states.dtype)
 

@@ -56,10 +56,11 @@ class Contrast:
         self.own_seen = self.scaling.decode_observations(self.inputs, self.seen[0 * steps])
         self.is_outside = (steps > 0) & self.plays.outside[steps - 1, episodes]
         self.labelled = self.logs.schema.categories("observation")
+        self.measured = self.scaling.columns[~self.scaling.is_label].tolist()
         self.columns = np.unique(self.scaling.columns).tolist()
 
     def name(self, kind: str, column: int) -> str:
-        names = getattr(self.logs.origin, f"{kind}_names")
+        names = self.logs.origin.action_names if kind == "action" else self.logs.observation_names
         return names[column] if column < len(names) else f"{kind} {column}"
 
     @cached_property
@@ -86,8 +87,7 @@ class Contrast:
         """The reward, and the measured columns that the policy changes most."""
         series = [
             Series(self.name("observation", n), self.seen[:, n], self.own_seen[:, n])
-            for n in self.columns
-            if n not in self.labelled
+            for n in self.measured
         ]
 
         def shift(x: Series) -> float:
@@ -104,11 +104,13 @@ class Contrast:
         scaling, support, found = self.scaling, self.support, []
         beyond = support.beyond(self.inputs).mean(0)
         for place, column in enumerate(scaling.columns.tolist()):
-            if column not in self.labelled:
+            if column in self.measured:
                 low, high = scaling.mean[place] + scaling.std[place] * support.ranges[:, place]
                 own = self.own_seen[:, column]
                 name, span = self.name("observation", column), (own.min(), own.max())
-                found.append(Reach(name, column, (low, high), span, beyond[place]))
+                digits = 6 - int(np.log10(scaling.std[place]))  # single precision blurs a zero
+                ends = np.round([(low, high), span], digits) + 0.0
+                found.append(Reach(name, column, tuple(ends[0]), tuple(ends[1]), beyond[place]))
         outside = np.abs(self.inputs[self.is_outside]).sum(0)
         oddness = dict(zip(scaling.columns.tolist(), outside, strict=True))
         return sorted(found, key=lambda x: (-x.beyond_share, -oddness[x.column]))[:MOST_COLUMNS]

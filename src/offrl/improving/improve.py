@@ -97,6 +97,8 @@ def improve(
         Selection.resumed(folder, asked, cores)  # before the lock leaves a file there
         stack.enter_context(exclusive(folder.path))
         selection = Selection.resumed(folder, asked, cores)
+        for run in (folder, *map(RunFolder, folder.path.glob("candidates/*"))):
+            _reopen_if_damaged(run)
         if folder.is_done and (folder.path / REPORT_NAME).exists():
             logger.info("%s is already done.", folder.path)
             return load_policy(folder.path)
@@ -123,6 +125,16 @@ def summary(folder: RunFolder) -> Record:
         "run": str(folder.path),
         "report": str(folder.path / REPORT_NAME),
     }
+
+
+def _reopen_if_damaged(run: RunFolder) -> None:
+    """Its policy is then made again, from its checkpoint or its candidate."""
+    try:
+        if run.is_done:
+            load_policy(run.path)
+    except OffrlError as error:
+        logger.warning("%s Making it again.", error)
+        run.result_file.unlink()
 
 
 def _candidate_folder(folder: RunFolder, name: str) -> RunFolder:
@@ -174,8 +186,9 @@ def _select(
                 race.merits[name] = _played(load_policy(race.entries[name].folder.path), data)
 
         run_round(first)
-        judged = {x.name: race.merits[x.name] for x in first if x.name in race.merits}
-        leaders = [race.entries[name].candidate for name in leads(judged)]
+        selection.leaders = selection.leaders or list(leads(race.merits))
+        selection.write(folder)
+        leaders = [race.entries[x].candidate for x in selection.leaders if x in race.entries]
         run_round(portfolio.second_round(leaders, spare, selection.cores))
         advance(total)
     selection.candidates = [
@@ -187,7 +200,8 @@ def _select(
         )
         for each in sorted(race.entries.values(), key=lambda x: portfolio.boldness(x.candidate))
     ]
-    selection.chosen, selection.why = choose(race.merits)
+    selection.merits = {x.name: x.merit for x in selection.candidates if x.merit}
+    selection.chosen, selection.why = choose(selection.merits)
     selection.write(folder)
 
 
@@ -213,6 +227,7 @@ def _conclude(data: Dataset, folder: RunFolder, selection: Selection) -> Policy:
         source.checkpoint_file,
         source.policy_file,
     ):
-        write_atomically(folder.path / file.name, file.read_bytes())
+        if file.exists():
+            write_atomically(folder.path / file.name, file.read_bytes())
     folder.finish(result | (played or {}) | assessment.estimate.to_dict())
     return policy

@@ -32,6 +32,8 @@ class Selection(BaseModel):
     cores: int
     """When it began, so that the plan stays the same on another machine."""
     merits: dict[str, Merit] = {}
+    leaders: list[str] = []
+    """The first round's order, so that the second stays the same after a stop."""
     candidates: list[Standing] = []
     """From cautious to bold, once one is chosen."""
     chosen: str = ""

@@ -61,14 +61,18 @@ class SeparateHeads(eqx.Module):
         return jnp.hstack([ending, change + inputs @ self.linear, reward, change_std, reward_std])
 
 
-def model_loss(model: Model, batch: Batch, change_units: Array) -> tuple[Array, None]:
-    """Rewards should be standardised."""
+def model_loss(
+    model: Model, batch: Batch, change_units: Array, leads_on: Array | float = 1.0
+) -> tuple[Array, None]:
+    """Rewards should be standardised. `leads_on` is 0 for a step whose next state is unknown."""
     change = (batch.next_observations - batch.observations) / change_units[None]
     mean, log_std, ending = model(batch.observations, batch.actions)
     surprise = gaussian_loss(jnp.column_stack([change, batch.rewards]), mean, log_std)
     for start, stop in model.label_groups:
         entropy = -batch.next_observations[:, start:stop] * jnp.log(mean[:, start:stop] + 1e-20)
         surprise = surprise.at[:, start:stop].set(entropy / INDICATOR)
-    states = ((1 - batch.terminals[:, None]) * surprise[:, :-1]).sum() / max(change.size, 1)
+    states = ((leads_on * (1 - batch.terminals))[:, None] * surprise[:, :-1]).sum() / max(
+        change.size, 1
+    )
     ends = optax.sigmoid_binary_cross_entropy(ending, batch.terminals).mean()
     return states + surprise[:, -1].mean() / 4 + ends, None

@@ -39,11 +39,21 @@ def for_one_episode(function: Function) -> Function:
 
 
 class Row(np.ndarray):
-    """An observation from a table, which also gives its columns by name."""
+    """An observation, which also gives its columns by name if they have any."""
 
     places: Mapping[str, int] = {}
 
+    def __array_wrap__(self, result: Any, context: Any = None, is_scalar: bool = False) -> Any:
+        """What is computed from it is a plain array or number."""
+        return result[()] if is_scalar else np.asarray(result)
+
     def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str) and key not in self.places:
+            names = f" Its names are {', '.join(self.places)}." if self.places else ""
+            raise OffrlError(
+                f"The controller asked for {key!r}, but an observation is one array of "
+                f"{self.size} values, in the order of the logs.{names}"
+            )
         return self.view(np.ndarray)[self.places[key] if isinstance(key, str) else key]
 
 
@@ -52,7 +62,7 @@ class FunctionEpisodes:
 
     def __init__(self, function: Function, data: Dataset, count: int) -> None:
         self.controls, self.data = [for_one_episode(function) for _ in range(count)], data
-        self.places = {name: n for n, name in enumerate(data.origin.observation_names)}
+        self.places = {name: n for n, name in enumerate(data.observation_names)}
         self.choices = data.schema.categories("action")
 
     def act(self, observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
@@ -68,9 +78,8 @@ class FunctionEpisodes:
         return actions.reshape(-1, *data.actions.shape[1:])
 
     def _shown(self, row: np.ndarray) -> np.ndarray:
-        if self.places:
-            (row := row.view(Row)).places = self.places
-        return row
+        (shown := row.view(Row)).places = self.places
+        return shown
 
     def _coded(self, given: Any) -> np.ndarray:
         data, size = self.data, self.data.actions[0].size

@@ -26,7 +26,7 @@ PLAIN_NOISE = 0.03
 """Of an outcome's variance. An ordinary cause is one that explains all its noise beyond that."""
 ORDINARY_RANGE, ORDINARY_IF_SEEN = (0.2, 0.9), 0.98
 TESTED_ROWS, LEAST_Z = 16_384, 2.0
-BRANCHES, LONGEST_BRANCH = 1024, 20
+BRANCHES = 1024
 LASTING, TRACE = 0.2, 0.08
 """The least correlations of an action's unexplained part with the next one's, and with the next
 step's noise, that are signs of a hidden cause."""
@@ -72,14 +72,13 @@ def strength_to_erase(gain: float, bias: float) -> float:
 def _affected_columns(simulator: Simulator, behaviour: Behaviour) -> tuple[np.ndarray, float]:
     """The outcomes that another row's action predicts worse, and their largest share of noise."""
     logs, scaling, ensemble = simulator.logs, simulator.scaling, simulator.ensemble
-    rows = np.unique(thinned(np.flatnonzero(~logs.leads_nowhere), TESTED_ROWS))
+    rows = np.unique(thinned(np.arange(logs.steps), TESTED_ROWS))
     others = np.random.default_rng(0).permutation(rows)
     swapped = behaviour.mean[rows] + behaviour.residuals[others]
     swapped = behaviour.logged[others] if scaling.options else swapped.clip(-1, 1)
     states = scaling.encode_observations(logs.states[rows])
-    is_last = logs.timesteps[rows] == simulator.horizon.flagged_step
     own, other = (
-        ensemble.out_of_fold(rows, states, marked(x, is_last))
+        ensemble.out_of_fold(rows, states, marked(x, simulator.closes[rows]))
         for x in (behaviour.logged[rows], swapped)
     )
     residuals = ensemble.residuals[rows]
@@ -92,10 +91,10 @@ def _affected_columns(simulator: Simulator, behaviour: Behaviour) -> tuple[np.nd
 def _outcome_noise(simulator: Simulator, policy: Policy | Function, columns: np.ndarray) -> float:
     """From pairs of episodes that branch off a logged step, and differ only in that step's luck."""
     logs, random = simulator.logs, np.random.default_rng(0)
-    rows, later, *first = random.choice(np.flatnonzero(~logs.leads_nowhere), (4, BRANCHES))
+    rows, later, *first = random.choice(logs.steps, (4, BRANCHES))
     left = (logs.per_row(simulator.horizon.per_episode(logs)) - logs.timesteps)[rows]
     worlds, levels = np.arange(BRANCHES) % MEMBERS, np.zeros(BRANCHES, "f")
-    starts = Starts(rows, np.minimum(left, LONGEST_BRANCH), later, worlds, levels)
+    starts = Starts(rows, left, later, worlds, levels)
     branches = (Branch(luck, columns, seed) for seed, luck in enumerate(first))
     one, other = (simulator.play(policy, starts, each).returns for each in branches)
     return math.sqrt(np.square(one - other).mean() / 2)

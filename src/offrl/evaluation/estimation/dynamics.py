@@ -1,7 +1,7 @@
 """An ensemble of learned models of the plant, and what they leave unexplained in the logs."""
 
 from concurrent.futures import Executor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -29,9 +29,9 @@ learned what there is to learn. The rest is the plant's noise."""
 
 
 class ModelFit(Trainable):
-    """After the action comes a mark for an episode's last step, if a time limit is flagged there.
+    """After the action comes a mark for `Horizon.closing_rows`.
 
-    Without it, a model would take that limit for a steady risk of ending.
+    Without it, a model would take a time limit for a steady risk of ending.
     """
 
     hidden: Sizes = (96, 96, 96)
@@ -47,13 +47,16 @@ class ModelFit(Trainable):
             net = MLP((seen + taken, *self.hidden, 2 * seen + 3), key=key, activation="silu")
         return Learner.start(Model(net, spec.label_groups), self.optimiser)
 
-    def sample(self, buffer: Buffer, key: PRNGKeyArray) -> tuple[Batch, Array]:
-        batch, (units, flagged_step) = buffer.transitions(self.batch_size, key=key), buffer.extras
-        actions = jnp.column_stack([batch.actions, batch.timesteps == flagged_step])
-        return batch._replace(actions=actions), units
+    def sample(self, buffer: Buffer, key: PRNGKeyArray) -> tuple[Batch, Array, Array]:
+        batch, (units, closes, leads_on) = (
+            buffer.transitions(self.batch_size, key=key),
+            buffer.extras,
+        )
+        actions = jnp.column_stack([batch.actions, closes[batch.rows]])
+        return batch._replace(actions=actions), units, leads_on[batch.rows].astype(jnp.float32)
 
     def update(
-        self, state: Learner[Model], batch: tuple[Batch, Array], key: PRNGKeyArray
+        self, state: Learner[Model], batch: tuple[Batch, Array, Array], key: PRNGKeyArray
     ) -> tuple[Learner[Model], Metrics]:
         state, error, _ = state.descend(model_loss, self.optimiser, *batch)
         return state, {"model_loss": error}
@@ -96,18 +99,18 @@ class Ensemble:
 
     @classmethod
     def fit(
-        cls, data: Dataset, scaling: Scaling, flagged_step: int, steps: int, threads: Executor
+        cls, data: Dataset, scaling: Scaling, closes: np.ndarray, steps: int, threads: Executor
     ) -> "Ensemble":
-        usable, folds = ~data.leads_nowhere, _folds(data)
-        moves, is_label = usable & ~data.terminals, np.append(scaling.is_label, False)
+        leads_on, folds = ~data.leads_nowhere, _folds(data)
+        moves, is_label = leads_on & ~data.terminals, np.append(scaling.is_label, False)
         states = scaling.encode_observations(data.states)
-        actions = marked(scaling.encode_actions(data.actions), data.timesteps == flagged_step)
+        actions = marked(scaling.encode_actions(data.actions), closes)
         changes = states[data.next_rows] - states[: data.steps]
         units = np.maximum(thinned(changes[moves]).std(0) if moves.any() else states[0] * 0, 1e-3)
         rewards = (data.rewards - data.rewards.mean()) / (data.rewards.std() or 1)
         outcomes = np.column_stack([changes / units, rewards]).astype(np.float32)
         outcomes[:, is_label] = states[data.next_rows][:, is_label[:-1]] > 0
-        is_known = np.where(np.arange(len(is_label)) < len(units), moves[:, None], usable[:, None])
+        is_known = moves[:, None] | (np.arange(len(is_label)) == len(units))
 
         def errors(model: Model, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             mean, std = _on_rows(model, states[rows], actions[rows])
@@ -115,12 +118,9 @@ class Ensemble:
 
         def stages(member: int) -> list[tuple[Model, np.ndarray]]:
             """The model after each doubling of its updates, with its errors on the fold."""
-            weights = usable & (folds != member)
-            buffer = Buffer.build(data, scaling, rewards, weights if weights.any() else usable)
-            buffer, fit = (
-                replace(buffer, extras=(jnp.asarray(units), jnp.int32(flagged_step))),
-                ModelFit(steps=steps),
-            )
+            weights, fit = (folds != member) | (data.steps == 1), ModelFit(steps=steps)
+            buffer = Buffer.build(data, scaling, rewards, weights)
+            buffer = buffer.with_extras((jnp.asarray(units), closes, leads_on), data.steps)
             start = initial_state(fit, Spec.of(scaling, buffer.horizon), member)
             rows = thinned(np.flatnonzero(folds == member % (folds.max() + 1)), CHECKED_ROWS)
             kept: list[tuple[Model, np.ndarray]] = []
@@ -139,7 +139,7 @@ class Ensemble:
         for member in np.unique(folds):
             rows = np.flatnonzero(folds == member)
             residuals[rows], spreads[rows] = errors(models[member], rows)
-        rows = thinned(np.flatnonzero(moves if moves.any() else usable), 8 * CHECKED_ROWS)
+        rows = thinned(np.flatnonzero(moves | ~moves.any()), 8 * CHECKED_ROWS)
         means = np.array([_on_rows(model, states[rows], actions[rows])[0] for model in models])
         shares = _noise_shares(means.var(0, ddof=1), np.square(residuals[rows]))
         return cls(models, units, folds, residuals, spreads, shares)

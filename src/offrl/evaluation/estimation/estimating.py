@@ -96,11 +96,8 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
     at_states = actions_in_logs(policy, logs)
     actions = at_states[: logs.steps]
-    own = (
-        policy.scaling
-        if isinstance(policy, Policy)
-        else Scaling.fit(replace(logs, actions=actions))
-    )
+    both = replace(logs, actions=np.concatenate([logs.actions, actions]))
+    own = policy.scaling if isinstance(policy, Policy) else Scaling.fit(both)
     judge = _fitted(data, used, scaling := scaling.widened(own))
 
     with ThreadPoolExecutor(1) as thread:

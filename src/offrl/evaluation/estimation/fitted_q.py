@@ -116,8 +116,7 @@ def fitted_gains(
         parts = [moments(rows & (blocks == block)) for block in range(BLOCKS)]
         return np.tensordot(weights, parts, 1) / rows.sum()
 
-    # A time limit that is flagged as an ending is no risk to the steps before it.
-    is_last = data.timesteps == horizon.flagged_step
+    is_last = horizon.closing_rows(data)  # they say nothing of the steps before them
     if (solved := _stable_backups(resampled(usable & ~is_last))) is None:
         return None
     backup, paid = solved[..., :-1], solved[..., -1:]

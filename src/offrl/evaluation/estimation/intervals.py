@@ -45,6 +45,8 @@ class Readings(NamedTuple):
     """Of the policy's steps in the models, those far from any logged state."""
     unusual_share: float = 0.0
     """Of the same steps, those where its action is unlike the logged ones."""
+    untried_share: float = 0.0
+    """And those where it makes a choice that the logs never made."""
     at_risk: float = 0.0
     """The part of the return that steps outside the logs put in doubt."""
     forgone_share: float = 0.0
@@ -71,7 +73,10 @@ def combined(readings: Readings) -> tuple[Interval, Interval]:
     gain = float(np.median([each.gain for each in (*models, fitted) if each]))
     model = min(models, key=lambda each: abs(each.gain - gain))
     errors = [model.fit_error, model.start_error, (models[0].gain - models[-1].gain) / 2]
-    errors += [SHARED_ERROR * gain, readings.unusual_share * UNUSUAL_ERROR * gain]
+    errors += [
+        SHARED_ERROR * gain,
+        UNUSUAL_ERROR * max(readings.unusual_share, readings.untried_share) * gain,
+    ]
     errors += [ENDING_ERROR * readings.forgone_share * (readings.behaviour + gain)]
     if fitted:
         # Only fitted Q resamples the episodes. Without noise, its spread is its own instability.

@@ -59,7 +59,7 @@ class Judge:
         with ThreadPoolExecutor(thread_count()) as threads:
             behaviour = threads.submit(Behaviour.fit, logs, scaling, steps // 3)
             support = threads.submit(Support.fit, data, scaling)
-            ensemble = Ensemble.fit(logs, scaling, horizon.flagged_step, steps, threads)
+            ensemble = Ensemble.fit(logs, scaling, horizon.closing_rows(logs), steps, threads)
         simulator = Simulator(logs, scaling, ensemble, support.result(), horizon)
         return cls(simulator, behaviour.result(), data.returns[data.whole])
 
@@ -70,12 +70,12 @@ class Judge:
         count = max(min(steps // horizon.steps, len(whole), MOST_STARTS), FEWEST_STARTS)
         episodes = np.random.default_rng(0).permutation(whole)[:count]
         repeated = np.tile(episodes, -(-count // len(episodes)))
-        starts = simulator.starts(repeated, ERROR_LEVELS, stretch=1 + horizon.is_open)
+        starts = simulator.starts(repeated, ERROR_LEVELS)
         longer = simulator.play(policy, starts)
         played = longer.first(horizon.steps if horizon.is_open else len(longer.alive))
         by_level = played.returns.reshape(len(ERROR_LEVELS), MEMBERS, -1, len(episodes)).mean(2)
         outliving = float((longer.returns - played.returns).mean())
-        forgone = 1 - played.alive.sum() * (1 + horizon.is_open) / starts.horizons.sum()
+        forgone = 1 - played.alive.sum() / starts.horizons.clip(max=horizon.steps).sum()
         played = Trajectories(*(x[:, : MEMBERS * len(repeated)] for x in played))
         distances, beyond = self._outside(played)
         hazards = LOST_IF_FAR * (distances > FAR) + LOST_IF_BEYOND * beyond
@@ -86,6 +86,7 @@ class Judge:
             noise_share=float(simulator.ensemble.noise_shares.mean()),
             unfamiliar_share=float(np.average(distances > 1, weights=played.alive)),
             unusual_share=self._unusual_share(played),
+            untried_share=self._untried_share(played),
             at_risk=self._at_risk(played, hazards),
             forgone_share=float(forgone),
             outliving=outliving,
@@ -115,6 +116,11 @@ class Judge:
         worst = min(worst, 0.0) if self.simulator.can_end else worst
         spoiled = 1 - np.cumprod(1 - hazards, 0)
         return float(max((played.alive * spoiled * (played.rewards - worst)).sum(0).mean(), 0))
+
+    def _untried_share(self, played: Trajectories) -> float:
+        logged = self.behaviour.logged
+        differs = (abs(played.actions - logged[0]) > 1e-3)[..., np.ptp(logged, axis=0) == 0]
+        return float(np.average(differs.any(2), weights=played.alive))
 
     def _unusual_share(self, played: Trajectories) -> float:
         """None counts where the logs tried enough for all models to agree on the effect."""

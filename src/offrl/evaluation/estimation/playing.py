@@ -6,6 +6,7 @@ since that is about how far the mean is from the truth.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -24,6 +25,7 @@ from offrl.nets.dynamics import Model
 from offrl.policy.functions import Function
 from offrl.policy.trained import Policy
 
+LONGEST_BRANCH = 20
 LARGEST_ERROR = 4.0
 """In the model's own standard deviations."""
 
@@ -86,15 +88,25 @@ class Simulator:
     support: Support
     horizon: Horizon
 
+    @cached_property
+    def closes(self) -> np.ndarray:
+        return self.horizon.closing_rows(self.logs)
+
+    @cached_property
+    def _whole_columns(self) -> np.ndarray:
+        return np.flatnonzero((flatten(self.logs.states) % 1 == 0).all(0))
+
     @property
     def can_end(self) -> bool:
-        return bool(
-            (self.logs.terminals & (self.logs.timesteps != self.horizon.flagged_step)).any()
-        )
+        return bool((self.logs.terminals & ~self.closes).any())
 
-    def starts(self, episodes: np.ndarray, levels: list[float], stretch: int = 1) -> Starts:
-        """By error level, world and episode. An episode that recurs gets other luck."""
-        horizons = stretch * self.horizon.per_episode(self.logs)
+    def starts(self, episodes: np.ndarray, levels: list[float]) -> Starts:
+        """By error level, world and episode. An episode that recurs gets other luck.
+
+        Where the logs show no time limit, it goes on for twice as long as the longest.
+        """
+        horizons = self.horizon.per_episode(self.logs)
+        horizons *= 1 + (self.horizon.is_open & (horizons == self.horizon.steps))
         level, worlds, places = np.indices((len(levels), MEMBERS, len(episodes))).reshape(3, -1)
         rows, again = self.logs.offsets[episodes[places]], places // len(set(episodes))
         luck = rows + again * (self.logs.steps // (again.max() + 1) + 37)
@@ -109,16 +121,19 @@ class Simulator:
         states, steps = [scaling.encode_observations(raw)], []
         reward_range, can_end = (logs.rewards.min(), logs.rewards.max()), self.can_end
         reward_mean, reward_unit = logs.rewards.mean(), logs.rewards.std()
-        alive, rewards, times = np.ones(len(raw)), np.zeros(len(raw)), logs.timesteps[starts.rows]
-        for step in range(starts.horizons.max()):
-            actions = actors.act(scaling.decode_observations(states[-1], raw), rewards)
+        alive, rewards, is_marked = np.ones(len(raw)), np.zeros(len(raw)), self.closes.any()
+        for step in range(min(starts.horizons.max(), LONGEST_BRANCH if branch else 2**31)):
+            seen = scaling.decode_observations(states[-1], raw) if step else raw
+            if not isinstance(policy, Policy):  # it may test a flag or a count for equality
+                seen[:, self._whole_columns] = seen[:, self._whole_columns].round()
+            actions = actors.act(seen, rewards)
             luck, seed = (starts.luck + step) % logs.steps, step
             residuals = ensemble.residuals[luck]
             if branch and step == 0:
                 actions = logs.actions[starts.rows]
                 residuals = np.where(branch.columns, ensemble.residuals[branch.luck], residuals)
                 seed -= (1 + branch.seed) * branch.columns[:-1][scaling.is_label].any()
-            is_last = times + step == self.horizon.flagged_step
+            is_last = is_marked & (step == starts.horizons - 1)
             inputs = states[-1], marked(scaling.encode_actions(actions), is_last)
             given = ensemble.models, starts.worlds, *inputs
             mean, std, ending = map(np.asarray, _in_worlds(*given))

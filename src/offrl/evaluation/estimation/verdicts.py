@@ -8,7 +8,7 @@ from offrl.evaluation.estimation.intervals import NORMAL_MARGIN, Interval, Readi
 
 Verdict = Literal["better", "worse", "unclear"]
 
-MOST_UNFAMILIAR_STATES, MOST_UNUSUAL_ACTIONS = 0.1, 0.25
+MOST_UNFAMILIAR_STATES, MOST_UNUSUAL_ACTIONS, MOST_UNTRIED_ACTIONS = 0.1, 0.25, 0.005
 MOST_FORECAST = 100
 """Times the present episodes. A gain that needs more to show is as good as none."""
 
@@ -24,7 +24,10 @@ def judged(
     doubts, fitted = [], readings.fitted_q
     if not held_out:
         reason = "The policy was trained on these episodes."
-        remedy = "Give newer logs, or train with --set held_out=0.2 on at least 15 episodes."
+        remedy = (
+            "Give newer logs. With 15 episodes or more, `improve` keeps some aside, and so does "
+            "`train` with --set held_out=0.2."
+        )
         doubts.append(Doubt(reason, remedy))
     doubts += _leaving(readings)
     more = "Log more episodes, with some random variation in the actions."
@@ -32,8 +35,9 @@ def judged(
         reason = "Fitted Q evaluation did not converge, so nothing checks the models."
         doubts.append(Doubt(reason, more))
     elif not gain.low <= 0 <= gain.high:
-        against = -math.copysign(1, gain.estimate) * fitted.gain
-        if against > NORMAL_MARGIN * fitted.fit_error:
+        found = math.copysign(1, gain.estimate) * fitted.gain
+        margin, least = NORMAL_MARGIN * fitted.fit_error, min(abs(gain.low), abs(gain.high))
+        if found < margin and found + margin < least:  # it shows none, and rules this one out
             reason = (
                 f"The estimators disagree: the models give a gain of "
                 f"{readings.models[-1].gain:+.4g}, and fitted Q gives {fitted.gain:+.4g}."
@@ -58,7 +62,13 @@ def _leaving(readings: Readings) -> list[Doubt]:
         "its action is unlike any that the controller takes there.",
         "Log episodes whose actions go part of the way from the controller's to the policy's.",
     )
+    untried = Doubt(
+        f"The policy leaves the data: at {readings.untried_share:.1%} of its steps in the models, "
+        "it takes an action that these episodes never tried.",
+        "Log episodes that try that action.",
+    )
     holds = {
+        untried: readings.untried_share > MOST_UNTRIED_ACTIONS,
         states: readings.unfamiliar_share > MOST_UNFAMILIAR_STATES,
         actions: readings.unusual_share > MOST_UNUSUAL_ACTIONS,
     }
@@ -75,8 +85,9 @@ def _data_needed(gain: Interval, readings: Readings, episodes: int) -> str:
     margin = gain.estimate - gain.low if gain.estimate > 0 else gain.high - gain.estimate
     if margin >= math.sqrt(MOST_FORECAST) * abs(gain.estimate):
         return (
-            "The policy is estimated to be level with the logs, and more logs of the same kind are "
-            "unlikely to show a gain. Logs with more varied actions could lead to a better one."
+            f"The estimated difference is so small that over {MOST_FORECAST} times as many "
+            "episodes would be needed to show it. More logs, with more varied actions, may give a "
+            "better policy."
         )
     # Twice as many as make the margin equal to the gain, for a fair chance.
     needed = float(f"{2 * episodes * (margin / gain.estimate) ** 2:.2g}")
