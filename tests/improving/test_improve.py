@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 import jax
 import numpy as np
 import pytest
-from toys import TINY, tank_arrays
+from toys import TINY, ledge_arrays, tank_arrays
 
 import offrl
 from offrl.algorithms import configure
@@ -49,7 +49,9 @@ def test_more_time_or_cores_give_more_training_within_the_budget(logs):
     assert planned(logs, 5, 2)[:2] == ([*portfolio.PORTFOLIO], [])
 
 
-def test_discrete_data_gets_only_methods_that_take_it():
+def test_the_portfolio_suits_the_data():
+    first, _, _ = planned(offrl.Dataset.from_arrays(**ledge_arrays()), 5, 2)
+    assert {x.name for x in portfolio.PORTFOLIO} - {x.name for x in first} == {"model-ac-bold"}
     arrays = tank_arrays() | {"actions": tank_arrays()["actions"][:, 0] // 34}
     first, _, _ = planned(offrl.Dataset.from_arrays(**arrays, discrete=True), 5, 2)
     assert {each.algorithm for each in first} == {"weighted-bc", "trust-ac", "iql", "bc"}

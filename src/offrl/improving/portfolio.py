@@ -50,15 +50,15 @@ class Candidate:
 PORTFOLIO = (
     Candidate(CLONE, CLONE, "A clone of the better episodes", 4),
     Candidate("trust-ac", "trust-ac", "The clone, moved where two critics agree", 19, {}, CLONE),
-    Candidate("model-ac", "model-ac", "The clone, improved in an exact model", 34, {}, CLONE, 0.55),
+    Candidate("model-ac", "model-ac", "The clone, improved as far as its models are exact", 34, {}, CLONE, 0.55),
     Candidate("iql", "iql", "Implicit Q-learning", 16),
     Candidate(
-        *("model-ac-bold", "model-ac", "Trusts a rougher model, but shuns record rewards", 12),
+        *("model-ac-bold", "model-ac", "Trusts rough models, but avoids record rewards", 12),
         settings={"tolerance": 0.06, "reward_margin": 1.0},
         donor="model-ac",
         credit=0.3,
     ),
-    Candidate("trust-ac-bold", "trust-ac", "Twice as long a step", 19, {"step_size": 4.0}, CLONE),
+    Candidate("trust-ac-bold", "trust-ac", "As trust-ac, with a step twice as long", 19, {"step_size": 4.0}, CLONE),
     Candidate("bc", "bc", "A clone of all episodes", 5),
 )
 BY_BOLDNESS = ("bc", CLONE, "model-ac", "trust-ac", "trust-ac-bold", "iql", "model-ac-bold")
@@ -85,6 +85,7 @@ def first_round(data: Dataset, seconds: float) -> list[Candidate]:
         for each in PORTFOLIO
         if not data.discrete or "discrete" in algorithm_type(each.algorithm).takes
         if not (data.is_bandit and each.algorithm == "model-ac")  # it has no dynamics to learn
+        if not (data.can_end_early and each.name == "model-ac-bold")  # rough models miss a fall
     ]
     while len(suited) > FEWEST_CANDIDATES and sum(each.cost for each in suited) > seconds:
         suited.pop()

@@ -130,7 +130,7 @@ class RunFolder:
     def finished_policy(self) -> Path:
         if self.policy_file.exists():
             return self.policy_file
-        if not self.record_file.exists():
+        if not (self.record_file.exists() or self.selection_file.exists()):
             found = "is not a run folder" if self.path.exists() else "does not exist"
             raise OffrlError(f"{self.path} {found}. Give the --out folder of `offrl train`.")
         reason = self.result().get("error", "It has not finished; the same command resumes it.")
