@@ -50,7 +50,15 @@ class Candidate:
 PORTFOLIO = (
     Candidate(CLONE, CLONE, "A clone of the better episodes", 4),
     Candidate("trust-ac", "trust-ac", "The clone, moved where two critics agree", 19, {}, CLONE),
-    Candidate("model-ac", "model-ac", "The clone, improved as far as its models are exact", 34, {}, CLONE, 0.55),
+    Candidate(
+        "model-ac",
+        "model-ac",
+        "The clone, improved as far as its models are exact",
+        34,
+        {},
+        CLONE,
+        0.55,
+    ),
     Candidate("iql", "iql", "Implicit Q-learning", 16),
     Candidate(
         *("model-ac-bold", "model-ac", "Trusts rough models, but avoids record rewards", 12),
@@ -58,7 +66,14 @@ PORTFOLIO = (
         donor="model-ac",
         credit=0.3,
     ),
-    Candidate("trust-ac-bold", "trust-ac", "As trust-ac, with a step twice as long", 19, {"step_size": 4.0}, CLONE),
+    Candidate(
+        "trust-ac-bold",
+        "trust-ac",
+        "As trust-ac, with a step twice as long",
+        19,
+        {"step_size": 4.0},
+        CLONE,
+    ),
     Candidate("bc", "bc", "A clone of all episodes", 5),
 )
 BY_BOLDNESS = ("bc", CLONE, "model-ac", "trust-ac", "trust-ac-bold", "iql", "model-ac-bold")
