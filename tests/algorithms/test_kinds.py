@@ -201,6 +201,8 @@ def test_on_a_bandit_log_a_policy_shuns_the_gamble_and_its_value_is_estimated(na
         assert (
             kinds.offer_value(contexts["age"].to_numpy(), contexts["segment"], offers).mean() > 0.64
         )
-        assert (found.verdict, found.episodes) == ("better", 4000)
+        assert (found.gain_low > 0, found.episodes) == (True, 4000)
+        assert ["hidden cause" in each for each in found.reasons] == [True]
+        assert offrl.estimate(policy, data.vouched(True)).verdict == "better"
         best = (0.80625 + 2 * 0.6) / 3  # with new customers, and with the two other kinds
         assert found.low < best < found.high < found.low + 0.06
