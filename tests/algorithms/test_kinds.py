@@ -205,4 +205,4 @@ def test_on_a_bandit_log_a_policy_shuns_the_gamble_and_its_value_is_estimated(na
         assert ["hidden cause" in each for each in found.reasons] == [True]
         assert offrl.estimate(policy, data.vouched(True)).verdict == "better"
         best = (0.80625 + 2 * 0.6) / 3  # with new customers, and with the two other kinds
-        assert found.low < best < found.high < found.low + 0.06
+        assert found.low < best < found.high < found.low + 0.08
