@@ -1,21 +1,12 @@
 """selection.json: what a run of `offrl improve` was asked, and how its candidates stand."""
 
-from pathlib import Path
-
 from pydantic import BaseModel, ValidationError
 
 from offrl.improving.choosing import Merit
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record, differences
 from offrl.runtime.errors import OffrlError
-from offrl.runtime.files import (
-    LOCK_NAME,
-    PARTIAL_SUFFIX,
-    read_json,
-    require_known_format,
-    stamped,
-    write_json,
-)
+from offrl.runtime.files import read_json, require_known_format, stamped, write_json
 
 
 class Standing(BaseModel):
@@ -51,7 +42,7 @@ class Selection(BaseModel):
     def resumed(cls, folder: RunFolder, asked: Record, cores: int) -> "Selection":
         """The folder's own, or a new one if it is empty. Any other content is refused."""
         if not folder.selection_file.exists():
-            _require_empty(folder.path, folder.selection_file.name + PARTIAL_SUFFIX)
+            folder.require_empty(folder.selection_file)
             return cls(asked=asked, cores=cores)
         stored = cls.read(folder)
         if changes := differences(stored.asked, asked):
@@ -63,10 +54,3 @@ class Selection(BaseModel):
 
     def write(self, folder: RunFolder) -> None:
         write_json(folder.selection_file, stamped(self.model_dump(mode="json")))
-
-
-def _require_empty(path: Path, leftover: str) -> None:
-    if path.is_file():
-        raise OffrlError(f"{path} is a file. Choose a folder for the run.")
-    if others := sorted(p.name for p in path.glob("*") if p.name not in (LOCK_NAME, leftover)):
-        raise OffrlError(f"{path} holds other files, such as {others[0]}. Choose an empty folder.")

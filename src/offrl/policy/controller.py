@@ -115,8 +115,8 @@ class Controller:
         scores = [distances.reshape(count, length) * history.mask]
         if not about.spec.frame_shape:
             scores.append(familiarity.moved(self._flat(observation)))
-        if (levels := self.policy.scaling.levels).size:
-            is_label = ~np.isnan(levels)
+        if self.policy.scaling.levels.size:
+            is_label = self.policy.scaling.is_label
             known = (seen * is_label.astype("f")[None, None]).sum(2) / INDICATOR
             is_unseen = known + 0.5 < len(set(self.policy.scaling.columns[is_label]))
             scores.append(xp.where(is_unseen, 2.0, 0.0) * history.mask)

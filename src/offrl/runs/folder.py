@@ -164,16 +164,20 @@ class RunFolder:
             stored["resumed_with"] = {key: wanted[key] for key in changes}
             write_json(self.record_file, stored)
 
-    def require_free_for(self, record: Record, *, is_promised: bool = False) -> None:
-        """A folder with no work in it is free, unless it `is_promised` to a queued job."""
+    def require_empty(self, first_file: Path) -> None:
+        """Of all but what a process leaves if it is killed before it has written `first_file`."""
         if self.path.exists() and not self.path.is_dir():
             raise OffrlError(f"{self.path} is a file. Choose a folder for the run.")
+        ours = (LOCK_NAME, first_file.name + PARTIAL_SUFFIX)
+        if others := sorted(p.name for p in self.path.glob("*") if p.name not in ours):
+            raise OffrlError(
+                f"{self.path} holds other files, such as {others[0]}. Choose an empty folder."
+            )
+
+    def require_free_for(self, record: Record, *, is_promised: bool = False) -> None:
+        """A folder with no work in it is free, unless it `is_promised` to a queued job."""
         if not self.record_file.exists():
-            ours = (LOCK_NAME, self.record_file.name + PARTIAL_SUFFIX)
-            if others := sorted(p.name for p in self.path.glob("*") if p.name not in ours):
-                raise OffrlError(
-                    f"{self.path} holds other files, such as {others[0]}. Choose an empty folder."
-                )
+            self.require_empty(self.record_file)
             return
         stored = self.record()
         if (self.holds_work or is_promised) and (changes := _obstacles(stored, record)):

@@ -82,6 +82,10 @@ def _on_rows(model: Model, states: np.ndarray, actions: np.ndarray) -> np.ndarra
     return np.concatenate(parts, 1)[:, : len(states)]
 
 
+def _means(models: list[Model], states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    return np.array([_on_rows(model, states, actions)[0] for model in models])
+
+
 @dataclass(frozen=True, eq=False)
 class Ensemble:
     """Its columns are each input's change, in `change_units`, and then the standardised reward."""
@@ -140,19 +144,17 @@ class Ensemble:
             rows = np.flatnonzero(folds == member)
             residuals[rows], spreads[rows] = errors(models[member], rows)
         rows = thinned(np.flatnonzero(moves | ~moves.any()), 8 * CHECKED_ROWS)
-        means = np.array([_on_rows(model, states[rows], actions[rows])[0] for model in models])
+        means = _means(models, states[rows], actions[rows])
         shares = _noise_shares(means.var(0, ddof=1), np.square(residuals[rows]))
         return cls(models, units, folds, residuals, spreads, shares)
 
     def out_of_fold(self, rows: np.ndarray, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """The means at these inputs, each by the member that never saw its logged row."""
-        means = np.array([_on_rows(model, states, actions)[0] for model in self.models])
-        return means[self.folds[rows], np.arange(len(rows))]
+        return _means(self.models, states, actions)[self.folds[rows], np.arange(len(rows))]
 
     def disagreement(self, states: np.ndarray, actions: np.ndarray) -> float:
         """The members' usual standard deviation, in the column where it is largest."""
-        actions = marked(actions, np.zeros(len(actions)))
-        means = [_on_rows(model, states, actions)[0] for model in self.models]
+        means = _means(self.models, states, marked(actions, np.zeros(len(actions))))
         return float(np.median(np.std(means, 0, ddof=1), 0).max())
 
 

@@ -96,8 +96,10 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
     at_states = actions_in_logs(policy, logs)
     actions = at_states[: logs.steps]
-    both = replace(logs, actions=np.concatenate([logs.actions, actions]))
-    own = policy.scaling if isinstance(policy, Policy) else Scaling.fit(both)
+    if isinstance(policy, Policy):
+        own = policy.scaling
+    else:
+        own = Scaling.fit(replace(logs, actions=np.concatenate([logs.actions, actions])))
     judge = _fitted(data, used, scaling := scaling.widened(own))
 
     with ThreadPoolExecutor(1) as thread:

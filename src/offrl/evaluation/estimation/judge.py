@@ -36,8 +36,6 @@ class Plays(NamedTuple):
     """A policy's episodes in the models."""
 
     readings: Readings
-    episodes: np.ndarray
-    """The logged ones that it played from."""
     played: Trajectories
     """In each world in turn, with none of the models' error."""
     outside: np.ndarray
@@ -91,7 +89,7 @@ class Judge:
             forgone_share=float(forgone),
             outliving=outliving,
         )
-        return Plays(readings, episodes, played, (distances > 1) | beyond)
+        return Plays(readings, played, (distances > 1) | beyond)
 
     def fitted_q(self, actions: np.ndarray) -> Reading | None:
         """The gain over the episodes that it is fitted to. `actions` are at all their `states`."""
@@ -107,7 +105,7 @@ class Judge:
         """Per step, how far from the logged states it led, and whether beyond a column's range."""
         support, reached = self.simulator.support, played.states[1:]
         goes_on = np.vstack([played.alive[1:], 0 * played.alive[:1]]) > played.alive / 2
-        distances = np.array([support.distance(states) for states in reached])
+        distances = np.array([support.familiarity.distance(states) for states in reached])
         return distances * goes_on, support.beyond(reached).any(2) & goes_on
 
     def _at_risk(self, played: Trajectories, hazards: np.ndarray) -> float:

@@ -49,6 +49,3 @@ class Support:
         """Per row and column, whether it lies outside the logged range."""
         low, high = self.ranges
         return ((states < low - MARGIN) | (states > high + MARGIN)) & ~self.accumulates
-
-    def distance(self, states: np.ndarray) -> np.ndarray:
-        return self.familiarity.distance(states)
