@@ -36,7 +36,9 @@ POLICIES = [
 ]
 TRAINED, CONTINUOUS_ONLY = 9, ("td3-bc", "model-ac")
 # Copies of the plain clone with this much noise in their weights, of which few beat the logs.
-DAMAGES = (0.1, 0.2, 0.3, 0.45, 0.6, 1.0)
+DAMAGES = (0.1, 0.2, 0.3, 0.45, 0.6, 1.0, 1.5, 2.0, 3.0)
+MILD = 6
+"""Worse damage gives returns that would swamp a task's range, so they are left out of it."""
 
 
 def damaged(policy, size, seed):
@@ -109,7 +111,10 @@ if __name__ == "__main__":
     options, everything = parser.parse_args(), []
     for task in options.tasks or [x for x in EPISODES if options.neorl or x not in NEORL]:
         rows = list(measured(task, options))
-        rows = [row | {"range": np.ptp([each["truth"] for each in rows])} for row in rows]
+        rows = [
+            row | {"range": np.ptp([each["truth"] for each in rows[: TRAINED + MILD]])}
+            for row in rows
+        ]
         report(task, rows)
         everything += rows
     report("All", everything)

@@ -16,6 +16,7 @@ _BUILT_IN = {
     "weighted-bc": "cloning.weighted_bc:WeightedBC",
     "trust-ac": "improvement.trust_ac:TrustAC",
     "model-ac": "improvement.model_ac:ModelAC",
+    "plant-search": "improvement.plant_search:PlantSearch",
     "dt": "sequence.dt:DT",
     "cql": "value.cql:CQL",
     "iql": "value.iql:IQL",

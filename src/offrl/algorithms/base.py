@@ -12,10 +12,11 @@ from pydantic import BeforeValidator, Field
 
 from offrl.algorithms.conditioning import Conditioning, Statistic
 from offrl.algorithms.presets import Settings, by_preset
-from offrl.data import holdout
+from offrl.data import holdout, streams
 from offrl.data.buffer import Buffer
 from offrl.data.choices import Choices
 from offrl.data.dataset import Dataset
+from offrl.data.memory import Memory
 from offrl.data.scaling import Scaling
 from offrl.data.segments import Batch
 from offrl.nets.frames import Frames, Inputs
@@ -56,6 +57,9 @@ Share = Annotated[Positive, Field(le=1)]
 BelowOne = Annotated[NonNegative, Field(lt=1)]
 Inside = Annotated[Positive, Field(lt=1)]
 HeldOut = BelowOne | Literal["targets", "auto"]
+Lookback = (
+    Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=256)] | Literal["auto", "declared"]
+)
 Sizes = Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)]
 
 
@@ -82,6 +86,8 @@ class Spec:
     """Of the statistic of its future that each step is conditioned on."""
     choices: Choices = field(default_factory=Choices)
     """The discrete parts of an action, and the inputs that say which values are allowed."""
+    memory: Memory | None = None
+    """If there is one, the inputs are its rows, and continuous actions are moves."""
 
     @property
     def label_groups(self) -> tuple[tuple[int, int], ...]:
@@ -90,16 +96,17 @@ class Spec:
         return tuple((int(n), int(n + k)) for n, k in zip(starts, counts, strict=True) if k > 1)
 
     @classmethod
-    def of(cls, scaling: Scaling, horizon: int) -> "Spec":
+    def of(cls, scaling: Scaling, horizon: int, memory: Memory | None = None) -> "Spec":
         """With nothing of the rewards yet."""
         return cls(
-            observation_size=len(scaling.columns),
+            observation_size=memory.width if memory else len(scaling.columns),
             action_size=len(scaling.outputs[0]),
             horizon=horizon,
             columns=tuple(scaling.columns.tolist()),
             discrete=scaling.discrete,
             frame_shape=scaling.frame_shape,
             choices=scaling.action_choices(by_input=True),
+            memory=memory,
         )
 
 
@@ -156,9 +163,16 @@ class Algorithm(Trainable):
     """Whether it can take "discrete" actions, and "frames", with `frame_stack` and `channels`."""
     picks_among_candidates: ClassVar[bool] = False
     """So that rounding can change a continuous action by much."""
+    keeps_limits: ClassVar[bool] = False
+    """It heeds a plant's limits itself. Other methods get lower rewards where one is broken."""
 
     held_out: HeldOut = by_preset("auto", fast_logs=holdout.LOGS_SHARE)
     """Kept from training: a share of episodes, or targets. Only 0 lets a follower see targets."""
+    lookback: Lookback = "declared"
+    """Past steps to see, with actions as moves: a number, auto, or declared (auto on a plant)."""
+
+    def remembers(self, data: Dataset) -> bool:
+        return self.lookback != "declared" or bool(data.origin.declared)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
         """Per row, whether to learn from it, or its weight. `rewards` are the chosen scheme's."""
@@ -172,7 +186,9 @@ class Algorithm(Trainable):
 
     def held_out_rows(self, data: Dataset) -> np.ndarray:
         """Per row, whether training must never see it."""
-        held = holdout.spread_episodes(data, 0 if isinstance(self.held_out, str) else self.held_out)
+        is_stream = streams.is_stream(data) and self.remembers(data)
+        spread = streams.held_stretches if is_stream else holdout.spread_episodes
+        held = spread(data, 0 if isinstance(self.held_out, str) else self.held_out)
         held[list(data.origin.targets)] = True
         follows_examples = isinstance(self.conditioning, Statistic) and self.held_out != 0
         if self.held_out == "targets" or follows_examples:

@@ -15,6 +15,7 @@ from offrl.data.formats import dqn_replay, minari
 from offrl.data.formats.keys import Declared
 from offrl.data.reading import read_dataset
 from offrl.data.schema import Schema
+from offrl.data.streams import as_stream
 from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record
@@ -76,6 +77,8 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
             if _was_misread(data := as_dataset(place), record):
                 return data
             if (data := as_summarised(data, record["data"])).content_hash == wanted:
+                return data
+            if (data := as_stream(data)).content_hash == wanted:
                 return data
             reason = f"{data.origin.name} is other data."
         except OffrlError as error:

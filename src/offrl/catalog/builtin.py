@@ -5,15 +5,18 @@ import inspect
 import re
 from pathlib import Path
 
+from offrl.catalog import plants
 from offrl.catalog.cache import cache_folder, cached
 from offrl.catalog.recipes import RECIPES
 from offrl.collection import recording
 from offrl.collection.players import InformedPlayer
 from offrl.collection.recording import Player, SnapshotPlayer
+from offrl.data.formats import imported
+from offrl.envs.plants.base import LOGGED_STEPS
 from offrl.runtime.errors import OffrlError
 from offrl.runtime.workers import worker_count
 
-NAMES = tuple(RECIPES)
+NAMES = (*RECIPES, *plants.NAMES)
 FEWEST_STEPS, MOST_STEPS = 1000, 1_000_000
 
 
@@ -24,6 +27,8 @@ def recognises(name: str) -> bool:
 def fetch(name: str) -> Path:
     """The folder of `ant-medium`, or of `ant-medium:50k` for another number of steps."""
     plain, has_size, size = name.partition(":")
+    if plain in plants.NAMES:
+        return _fetch_plant(plain, sized_steps(name, size) if has_size else LOGGED_STEPS)
     recipe = RECIPES[plain]()
     steps = sized_steps(name, size) if has_size else recipe.steps
     # Named by its players too, so that a release with better ones does not meet stale data.
@@ -41,6 +46,12 @@ def fetch(name: str) -> Path:
         recording.save(folder, episodes, recipe.task, about, played_in=recipe.parts[0].task)
 
     return cached(cache_folder() / "offrl" / stem, make)
+
+
+def _fetch_plant(name: str, steps: int) -> Path:
+    digest = hashlib.sha256(inspect.getsource(plants.NAMES[name]).encode()).hexdigest()[:8]
+    folder = cache_folder() / "offrl" / f"{name}-{steps}-{digest}-v0"
+    return cached(folder, lambda staging: imported.write(staging, plants.logs_of(name, steps)))
 
 
 def sized_steps(name: str, size: str, most: int = MOST_STEPS) -> int:

@@ -202,9 +202,9 @@ def inspect(data: str, /, *, json: bool = False) -> None:
     """
     from offrl.catalog import load_dataset
     from offrl.cli.printing import print_dataset, print_json
-    from offrl.data.inspection import summarise
+    from offrl.data.inspection import inspected
 
-    (print_json if json else print_dataset)(summarise(load_dataset(data)))
+    (print_json if json else print_dataset)(inspected(load_dataset(data)))
 
 
 @app.command(sort_key=5)

@@ -27,6 +27,9 @@ def import_table(
     allowed: str | None = None,
     reward_timing: str = "same",
     action_limits: Annotated[str | None, Parameter(allow_leading_hyphen=True)] = None,
+    disturbances: str | None = None,
+    limit: Annotated[list[str] | None, Parameter(allow_leading_hyphen=True, negative=())] = None,
+    max_move: Annotated[list[str] | None, Parameter(negative=())] = None,
     gap: float | None = None,
     episode_steps: int | None = None,
     drop_missing: bool = False,
@@ -70,6 +73,12 @@ def import_table(
         same if a row's reward is for that row's action; next if it is on the row after.
     action_limits
         LOW:HIGH for all actions, or one for each, as in 0:100,-1:1.
+    disturbances
+        The observations that no action moves, such as the weather, a price or a set point.
+    limit
+        What an observation must keep to, as in "temp <= 85" or "20 <= level <= 90". Repeatable.
+    max_move
+        The most that an action may change in one step, as in valve=5. Repeatable.
     gap
         A longer step in time than this ends an episode; in seconds, for dates.
     episode_steps
@@ -88,9 +97,9 @@ def import_table(
     options = {name: x for name, x in locals().items() if x is not None and name != "logs"}
     from offrl.cli.printing import print_dataset
     from offrl.data import importing
-    from offrl.data.inspection import summarise
+    from offrl.data.inspection import inspected
 
-    print_dataset(summarise(importing.import_table(logs, **options)))
+    print_dataset(inspected(importing.import_table(logs, **options)))
     print(f"The dataset is in {out}")
 
 

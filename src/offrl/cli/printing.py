@@ -81,8 +81,28 @@ def print_dataset(summary: Record) -> None:
         name = repr(names[column]) if names else f"{each['kind']} {column}"
         more = f" and {rest:,} more" if (rest := each["count"] - len(each["labels"])) else ""
         facts[f"labels of {name}"] = ", ".join(map(str, each["labels"])) + more
+    facts |= _plant_facts(summary)
     warnings = [f"Warning: {warning}" for warning in summary["warnings"]]
     _show(_facts(facts), "", *(warnings or ["Nothing suspicious."]))
+
+
+def _plant_facts(summary: Record) -> dict[str, Any]:
+    mean, lookback, suggested = (
+        summary[k] for k in ("reward_per_step", "lookback", "suggested_disturbances")
+    )
+    advice = ". If none can, import them as --disturbances."
+    shares = [f"{name} {share:.0%}" for name, share in summary["variations"].items()]
+    return {
+        "reward per step": None if mean is None or not summary["has_rewards"] else f"{mean:.6g}",
+        "lookback": lookback and "{} steps of observations, {} of actions".format(*lookback),
+        "independent variation": ", ".join(shares[:30]) or None,
+        "disturbances": ", ".join(summary["disturbances"]) or None,
+        "no action seems to move": ", ".join(suggested) + advice if suggested else None,
+        **{
+            text: f"broken in {x:.2%} of the steps"
+            for text, x in summary["logged_violations"].items()
+        },
+    }
 
 
 def print_evaluation(result: Record) -> None:
@@ -132,20 +152,31 @@ def print_estimate(result: Record) -> None:
     def of(part: Record) -> str:
         return spanning(part["estimate"], part["low"], part["high"])
 
-    cause = result["hidden_cause"]
+    cause, logged = result["hidden_cause"], result["logged_violations"]
+    no_fitted_q, is_stream = (
+        None if result["is_process"] else "did not converge",
+        result["unit"] == "step",
+    )
     erasing = f"{cause['strength']:.0%} of the unexplained variance would erase the gain"
     facts = {
         "verdict": result["verdict"],
         "gain": spanning(result["gain"], result["gain_low"], result["gain_high"], "+.4g"),
         "the policy": of(result),
         "the logged controller": f"{result['behaviour']:.5g}",
-        "by learned models": of(result["models"]),
-        "by fitted Q": of(result["fitted_q"]) if result["fitted_q"] else "did not converge",
+        **{
+            text: f"broken in {share:.2%} of its steps, and in {logged[text]:.2%} of the logs"
+            for text, share in result["violations"].items()
+        },
+        "by learned models": None if result["is_process"] else of(result["models"]),
+        "by fitted Q": of(result["fitted_q"]) if result["fitted_q"] else no_fitted_q,
         "a hidden cause of": erasing if cause["ordinary"] and result["gain_low"] > 0 else None,
-        "from": f"{result['episodes']:,} episodes, {result['steps']:,} steps",
+        "from": f"{result['episodes']:,} episodes, " * (not is_stream)
+        + f"{result['steps']:,} steps",
     }
     remarks = *result["reasons"], *result["remedies"], *(f"Note: {x}" for x in result["notes"])
-    _show("Mean return per episode", _facts(facts), *remarks)
+    _show(
+        "Mean reward per step" if is_stream else "Mean return per episode", _facts(facts), *remarks
+    )
 
 
 def print_improvement(result: Record) -> None:
@@ -161,7 +192,7 @@ def print_export(about: Record, file: Path) -> None:
     size, target = about["state_size"], about["target_return"]
     limits = zip(about["action_low"], about["action_high"], strict=True)
     facts = {
-        "inputs": "observation" + (f", reward, state ({size} zeros at first)" if size else ""),
+        "inputs": ", ".join(about["inputs"]) + (f" ({size} zeros at first)" if size else ""),
         "outputs": "action, unfamiliarity" + (", next_state" if size else ""),
         "observation columns": ", ".join(about["observation_names"]) or None,
         "action columns": ", ".join(about["action_names"]) or None,

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,12 @@ from offrl.data.columns import (
 )
 from offrl.data.frames import is_frame
 from offrl.data.hindsight import Example
+from offrl.data.plant import Declarations
 from offrl.data.schema import Schema
 from offrl.runtime.errors import OffrlError, require_count
+
+if TYPE_CHECKING:
+    from offrl.data.memory import Memory
 
 UNKNOWN = -1
 """In `Dataset.next_rows`: the log does not say where this step led."""
@@ -64,6 +68,7 @@ class Origin:
     """The names of the tables, if several were imported as one."""
     no_hidden_causes: bool = False
     """The user vouches that nothing unlogged bore on both the actions and what followed."""
+    declared: Declarations = field(default_factory=Declarations)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -94,6 +99,8 @@ class Dataset:
     has_breaks: bool = True
     """Some episodes may end only because the next observation is not the following row."""
     schema: Schema = field(default_factory=Schema)
+    memory: "Memory | None" = None
+    """Set only in the view that it gives of other logs."""
 
     @classmethod
     def from_arrays(
@@ -112,6 +119,9 @@ class Dataset:
         categories: str | Iterable[str] = (),
         in_order: bool = False,
         no_hidden_causes: bool = False,
+        disturbances: str | Iterable[str] = (),
+        limit: str | Iterable[str] = (),
+        max_move: Any = None,
         copy: bool = True,
     ) -> "Dataset":
         """Build a dataset from one row per step. Either flag ends an episode.
@@ -124,6 +134,8 @@ class Dataset:
         `categories` names them, as in "observations", "actions[1]" or a dict's key.
         `in_order` vouches that the rows follow each other, where they do not show it.
         `no_hidden_causes` vouches that whatever decided the actions is an observation, or chance.
+        `disturbances`, `limit` and `max_move` are as for `import_table`, and name columns as
+        `categories` does.
         With `copy=False` the dataset may keep the arrays themselves, which must then never change.
         """
         from offrl.data.rows import from_rows  # not above, since it builds this class
@@ -131,7 +143,7 @@ class Dataset:
         given = observations, actions, rewards, terminals, timeouts, next_observations, episode_ends
         options: Any = {"discrete": discrete, "categories": categories, "in_order": in_order}
         data = from_rows(*given, action_masks, next_action_masks, copy=copy, **options)
-        return data.vouched(no_hidden_causes)
+        return declaring.as_plant(data.vouched(no_hidden_causes), disturbances, limit, max_move)
 
     @classmethod
     def from_episodes(cls, episodes: "list[Episode]", *, discrete: bool = False) -> "Dataset":
@@ -371,6 +383,8 @@ class Dataset:
             digest.update(np.ascontiguousarray(array).data)
         if self.schema != Schema():
             digest.update(repr(self.schema).encode())
+        if self.origin.declared:
+            digest.update(self.origin.declared.meaning.encode())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

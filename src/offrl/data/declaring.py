@@ -9,6 +9,7 @@ import numpy as np
 
 from offrl.data.columns import flatten, whole_columns
 from offrl.data.parts import part_columns
+from offrl.data.plant import Declarations
 from offrl.data.schema import LARGEST_CODE, UNSEEN, Category, Mask, Part, Schema
 from offrl.runtime.errors import OffrlError, unknown_name
 
@@ -76,6 +77,35 @@ def declared(
             raise OffrlError(f"There is no {name!r}: {whole} has {len(columns)} columns, from 0.")
         chosen[kind] += columns if index is None else [columns[index]]
     return with_categories(data, *chosen.values())
+
+
+def column_names(data: "Dataset", kind: str) -> list[str]:
+    """A table's, a Dict's keys, or as in observations[2]."""
+    count = values_of(data, kind).shape[1]
+    keys = ["/".join(part.path) for part in data.schema.action_parts]
+    names = data.observation_names if kind == "observation" else data.origin.action_names or keys
+    return [*names] if len(names) == count else [f"{kind}s[{n}]" for n in range(count)]
+
+
+def as_plant(data: "Dataset", disturbances: Any, limit: Any, max_move: Any) -> "Dataset":
+    """With the disturbances and limits that a user names."""
+    if not any(
+        np.size(np.array(x, object)) for x in (disturbances, limit, max_move) if x is not None
+    ):
+        return data
+    if data.has_frames:
+        raise OffrlError("Disturbances and limits are for observation columns, not for frames.")
+    seen, taken = (column_names(data, kind) for kind in KINDS)
+    declared = Declarations.parsed(seen, taken, disturbances, limit, max_move)
+    labelled = {*data.schema.categories("observation"), *(x.column for x in data.schema.masks)}
+    for each in (x for x in declared.limits if x.column in labelled):
+        raise OffrlError(f"The limit {each.text!r} needs a measurement, but that is a category.")
+    for column, _ in declared.max_moves:
+        values = values_of(data, "action")[:, column]
+        is_switch = len(np.unique(values)) == 2 and (values == 0).any() and not (values % 1).any()
+        if data.discrete or column in data.schema.categories("action") or is_switch:
+            raise OffrlError(f"{taken[column]!r} is a choice, so it can have no largest move.")
+    return replace(data, origin=replace(data.origin, declared=declared))
 
 
 def with_mask_columns(data: "Dataset", columns: range) -> "Dataset":

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import scipy
 
-from offrl.data.columns import thinned
+from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
-from offrl.data.scaling import Scaling
+from offrl.data.scaling import Scaling, without_glitches
 
 MOST_CENTRES, ROWS_PER_CENTRE = 512, 20
 FAMILIAR_SHARE = 0.995
+PROCESS_RADII = 3.0
 BROKEN = 1e9
 """The unfamiliarity of an input that is not finite, or absurd."""
 
@@ -45,6 +46,23 @@ class Familiarity:
             centres, _ = scipy.cluster.vq.kmeans2(fitted, first, iter=5, minit="matrix")
         radius = np.quantile(scipy.cluster.vq.vq(spare, centres)[1], FAMILIAR_SHARE)
         return cls(centres, max(float(radius), 0.01), usual, sensitivity)
+
+    def of_process(self, data: Dataset, scaling: Scaling) -> "Familiarity":
+        """Stricter on each column's range, and laxer on new combinations of logged values.
+
+        A plant runs best near a limit, where its logs seldom are, and regressions carry over there.
+        """
+        columns, usual, sensitivity = (
+            scaling.columns[~scaling.is_label],
+            self.usual.copy(),
+            self.sensitivity.copy(),
+        )
+        low, high = (x[columns].astype(float) for x in without_glitches(flatten(data.observations)))
+        usual[columns], sensitivity[columns] = (
+            (low + high) / 2,
+            1 / np.where(high > low, 0.51 * (high - low), np.inf),
+        )
+        return Familiarity(self.centres, PROCESS_RADII * self.radius, usual, sensitivity)
 
     def distance(self, standard_observations: Any) -> Any:
         """To the nearest cluster, scaled so that 99.5% of the logged ones are within 1."""

@@ -32,6 +32,7 @@ def unflagged_resets(data: Dataset) -> Iterator[str]:
         return
     states = flatten(data.states)
     spreads = thinned(states).std(axis=0, dtype=float)
+    spreads[list(data.origin.declared.disturbances)] = 0  # a tariff or a clock may well jump
     jumps = _jumps(_surprises(data, inside), inside, spreads)
     rows = np.unique(np.concatenate(jumps))
     # The step after a reset surprises too. So does the return from a glitch, which is no reset.

@@ -1,12 +1,13 @@
 """`offrl import`: logs and what the user says of them in, a Minari dataset out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from offrl.data.dataset import Dataset
+from offrl.data.declaring import as_plant
 from offrl.data.formats import imported
 from offrl.data.formats.keys import OPTIONS, Declared
 from offrl.data.reading import holds_arrays, read_dataset
@@ -22,6 +23,9 @@ def import_table(
     *,
     out: str | PathLike[str] | None = None,
     no_hidden_causes: bool = False,
+    disturbances: str | Iterable[str] = (),
+    limit: str | Iterable[str] = (),
+    max_move: Any = None,
     **options: Any,
 ) -> Dataset:
     """Read a log, and with `out` keep it as a Minari dataset.
@@ -29,6 +33,7 @@ def import_table(
     `table` is a CSV, TSV or Parquet file, a data frame, a list of them or a pattern for files. It
     needs `observations` and `actions`. It may also be anything that `load_dataset` opens from a
     path, whose keys those options then name. The options are those of `offrl import`.
+    `limit` is a text such as "temp <= 85" or a list of them, and `max_move` a dict by action.
     """
     folder = None if out is None else Path(out).expanduser().resolve()
     if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
@@ -48,8 +53,9 @@ def import_table(
             else "the data frame"
         )
         with prefixed(str(place)):
-            data = read_tables(sources, paths[0].stem if len(paths) == 1 else "table", options)
-    data = data.vouched(no_hidden_causes)
+            name = paths[0].stem if len(paths) == 1 else "table"
+            data, disturbances = read_tables(sources, name, options, disturbances)
+    data = as_plant(data.vouched(no_hidden_causes), disturbances, limit, max_move)
     if folder is None:
         return data
     data = replace(data, origin=replace(data.origin, name=printable(folder.name)))

@@ -9,8 +9,17 @@ import numpy as np
 from offrl.data import faults, order
 from offrl.data.columns import flatten, list_rows, thinned, whole_columns
 from offrl.data.dataset import Dataset
-from offrl.data.declaring import KINDS
-from offrl.data.scaling import EXTREME, discrete_columns, plausible_range, range_without_glitches
+from offrl.data.declaring import KINDS, column_names
+from offrl.data.identification import EXCITATION, Identification, too_little_variation
+from offrl.data.limits import logged_excesses, logged_violations
+from offrl.data.scaling import (
+    EXTREME,
+    Scaling,
+    discrete_columns,
+    plausible_range,
+    range_without_glitches,
+)
+from offrl.data.streams import as_stream, is_stream
 from offrl.runtime.errors import OffrlError
 
 ABSURD = 1e6
@@ -59,6 +68,40 @@ def summarise(data: Dataset) -> dict[str, Any]:
         "by_action": _by_action(data) if data.is_bandit and data.discrete else [],
         "warnings": [*data.notes, *_findings(data), *data.origin.env_notes],
     }
+
+
+def inspected(data: Dataset) -> dict[str, Any]:
+    """`summarise`, with what regressions on the logs' past show. They take a second."""
+    summary, declared = summarise(data), data.origin.declared
+    seen, taken = (column_names(data, kind) for kind in KINDS) if not data.has_frames else ([], [])
+    plant: dict[str, Any] = {
+        "reward_per_step": float(data.rewards.mean()) if is_stream(as_stream(data)) else None,
+        "disturbances": [seen[n] for n in declared.disturbances],
+        "logged_violations": logged_violations(data) | logged_excesses(data),
+        "lookback": None,
+        "variations": {},
+        "suggested_disturbances": [],
+    }
+    if data.has_frames or data.is_bandit or not data.schema.has_rewards:
+        return summary | plant
+    try:
+        require_sane_values(data)
+        found = Identification.of(as_stream(data), Scaling.fit(data))
+    except OffrlError:  # the warnings say what is wrong
+        return summary | plant
+    findings, warnings = found.findings(), summary["warnings"]
+    if findings.unexcited and not any(x.startswith("Too little variety") for x in warnings):
+        shares = {taken[n]: share for n, share in findings.unexcited.items()}
+        warnings.append(f"{too_little_variation(shares)} {EXCITATION}")
+    return (
+        summary
+        | plant
+        | {
+            "lookback": list(found.lookback) if findings.is_process else None,
+            "variations": {taken[n]: share for n, share in findings.variations.items()},
+            "suggested_disturbances": [seen[n] for n in found.unmoved()],
+        }
+    )
 
 
 def _by_action(data: Dataset) -> list[dict[str, Any]]:

@@ -19,3 +19,5 @@ gym.register(
     max_episode_steps=200,
     kwargs={"shows_speed": True},
 )
+for name in ("Reactor", "Tower", "Column"):
+    gym.register(f"offrl/{name}-v0", f"{__name__}.plants:{name}", max_episode_steps=1000)

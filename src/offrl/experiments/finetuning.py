@@ -97,6 +97,8 @@ def finetune(
         )
     if policy.about.layout.has_frames:
         raise OffrlError("finetune takes policies with vector observations, not frames.")
+    if policy.about.spec.memory:
+        raise OffrlError("finetune cannot keep a plant's limits or lookback while it explores.")
     if not source.checkpoint_file.exists():
         raise OffrlError(f"{source.checkpoint_file} is missing. Train the run again.")
     plan = Finetuning.configured("finetune", stored["preset"], settings, steps)

@@ -253,7 +253,7 @@ class Run:
             task=self.problem.task,
             data_hash=self.problem.summary["hash"],
         )
-        kept = self.problem.familiarity, prepared.hindsight, prepared.seen
+        kept = prepared.familiarity or self.problem.familiarity, prepared.hindsight, prepared.seen
         return Policy(self.algorithm, state.actor, self.problem.scaling, about, *kept)
 
     def _train(

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from offrl.data.columns import flatten, thinned
+from offrl.data.limits import logged_excesses
 from offrl.evaluation.estimation.estimating import Assessment
 
 MOST_ACTIONS, MOST_COLUMNS, MOST_LABELS, BINS = 6, 6, 12, 12
-DRAWN_ROWS = 20_000
+DRAWN_ROWS, STRETCH_STEPS = 20_000, 500
 
 
 class Series(NamedTuple):
@@ -20,6 +21,7 @@ class Series(NamedTuple):
     logged: np.ndarray
     own: np.ndarray
     is_share: bool = False
+    limits: tuple[float, ...] = ()
 
 
 class Response(NamedTuple):
@@ -52,6 +54,11 @@ class Contrast:
         self.rewards, played = self.logs.rewards[rows], self.plays.played
         steps, episodes = thinned(np.argwhere(played.alive > 0.5), DRAWN_ROWS).T
         self.own_times, self.own_rewards = steps, played.rewards[steps, episodes]
+        self.is_stream = assessment.estimate.unit == "step"
+        if self.is_stream:  # the rewards of a window are divided by its length
+            self.rewards, self.own_rewards = (
+                x * self.logs.lengths[0] for x in (self.rewards, self.own_rewards)
+            )
         self.inputs = played.states[steps, episodes]
         self.own_seen = self.scaling.decode_observations(self.inputs, self.seen[0 * steps])
         self.is_outside = (steps > 0) & self.plays.outside[steps - 1, episodes]
@@ -97,6 +104,50 @@ class Contrast:
 
         reward = Series("reward", self.rewards, self.own_rewards)
         return [reward, *sorted(series, key=shift, reverse=True)[: MOST_COLUMNS - 1]]
+
+    @cached_property
+    def moves(self) -> dict[str, float]:
+        """For each declared largest move, the share of the logged steps that exceed it."""
+        return logged_excesses(self.logs)
+
+    @cached_property
+    def stretch(self) -> list[Series]:
+        """Of the first episode played: columns that the actions move, and then the actions."""
+        played, logs, scaling, declared = (
+            self.plays.played,
+            self.logs,
+            self.scaling,
+            self.logs.origin.declared,
+        )
+        steps = min(
+            int((played.alive[:, 0] > 0.5).sum()), logs.lengths[self.plays.first], STRETCH_STEPS
+        )
+        logged = logs.episode(self.plays.first)
+        seen, taken = (
+            flatten(x)[:steps] for x in (logged.part("observations"), logged.part("actions"))
+        )
+        own = scaling.decode_observations(played.states[:steps, 0], seen)
+        ends = {
+            n: [
+                end
+                for x in declared.limits
+                if x.column == n
+                for end in (x.low, x.high)
+                if end is not None
+            ]
+            for n in self.measured
+        }
+        moved = sorted(set(self.measured) - set(declared.disturbances), key=lambda n: not ends[n])
+        series = [
+            Series(self.name("observation", n), seen[:, n], own[:, n], limits=tuple(ends[n]))
+            for n in moved[:3]
+        ]
+        low, high = scaling.action_low, scaling.action_high
+        for output, (n, code) in enumerate(zip(*scaling.outputs, strict=True)):
+            if np.isnan(code):
+                values = low[n] + (high[n] - low[n]) * (played.actions[:steps, 0, output] + 1) / 2
+                series.append(Series(self.name("action", n), taken[:, n], values))
+        return series[:MOST_COLUMNS]
 
     @cached_property
     def reaches(self) -> list[Reach]:

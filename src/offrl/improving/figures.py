@@ -25,7 +25,7 @@ def gain(found: Estimate) -> Figure:
         draw_interval(axes, position, value, (low, high), LOGS if position else POLICY)
     axes.axvline(0, color=INK, lw=1, ls=":")
     label_rows(axes, list(rows))
-    axes.set_xlabel("Gain in return per episode. The logged controller is at 0.")
+    axes.set_xlabel(f"Gain per {found.unit}. The logged controller is at 0.")
     return figure
 
 
@@ -57,6 +57,21 @@ def outcomes(contrast: Contrast) -> Figure:
         axes.set_xlabel("step of the episode")
         axes.set_ylabel(wrapped(series.name, 32))
     grid[0].legend()
+    return figure
+
+
+def stretch(contrast: Contrast) -> Figure:
+    """One logged stretch, and the policy under the same disturbances."""
+    series = contrast.stretch
+    figure, grid = panels(len(series), 1, 1.7)
+    for axes, each in zip(grid, series, strict=True):
+        for values, colour, name in _sides(each.logged, each.own):
+            axes.plot(values, color=colour, lw=1.2, label=name)
+        for number, limit in enumerate(each.limits):
+            axes.axhline(limit, color=OUTSIDE, lw=1, ls="--", label=None if number else "limit")
+        axes.set_ylabel(wrapped(each.name, 20))
+    grid[-1].set_xlabel("step")
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=3)
     return figure
 
 

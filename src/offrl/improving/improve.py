@@ -11,13 +11,18 @@ from dataclasses import asdict, fields
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from offrl.algorithms import configure
 from offrl.catalog import as_dataset
+from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
 from offrl.data.holdout import LOGS_SHARE
+from offrl.data.identification import Identification
 from offrl.data.rewards import RewardScheme
 from offrl.data.sharing import Shared
 from offrl.data.steps import Steps
+from offrl.data.streams import as_stream, is_stream
 from offrl.envs.making import declared_by_env
 from offrl.evaluation.estimation.estimating import Estimate, assess, require_estimable
 from offrl.evaluation.objective import Objective
@@ -74,7 +79,7 @@ def improve(
     is_number = isinstance(minutes, numbers.Real) and not isinstance(minutes, bool)
     if not (is_number and 0 < minutes <= MOST_MINUTES):
         raise OffrlError(f"minutes must be above 0 and at most {MOST_MINUTES:,}, not {minutes!r}.")
-    cores, data = worker_count(workers), declared_by_env(as_dataset(data), env)
+    cores, data = worker_count(workers), as_stream(declared_by_env(as_dataset(data), env))
     if data.has_frames:
         raise OffrlError("improve cannot judge policies on frames. Compare methods with a study.")
     require_estimable(data)
@@ -162,7 +167,8 @@ def _select(
         return Entry(candidate, run, _candidate_folder(folder, candidate.name))
 
     seconds = portfolio.training_seconds(data, asked["minutes"], selection.cores)
-    first = portfolio.first_round(data, seconds)
+    suited = portfolio.suited_to(data, Identification.of(data, problem.scaling).findings())
+    first = portfolio.first_round(suited, seconds)
     spare = seconds - sum(each.cost for each in first)
     judging = portfolio.judging_seconds((1 - LOGS_SHARE) * data.steps) * (asked["select"] == "logs")
     total = judging + seconds - spare * (spare < portfolio.LEAST_REFINING_SECONDS)
@@ -210,8 +216,13 @@ def _played(policy: Policy, data: Dataset) -> Merit:
     assert policy.about.task is not None
     count = int(min(max(CHOOSING_EPISODES, CHOOSING_STEPS // data.lengths.max()), 500))
     seeds = episode_seeds(0, count, CHOOSING_STREAM)
-    returns = roll_out(controller_for(policy), policy.about.task, seeds).returns
-    return Merit.in_env(returns, data.returns[data.whole].mean())
+    declared, task = data.origin.declared, policy.about.task
+    played = roll_out(controller_for(policy), task, seeds, read=lambda x: [flatten(x.observations)])
+    broken = declared.broken(np.concatenate([each.columns[0] for each in played.played]))
+    returns, behaviour = played.returns, data.returns[data.whole].mean()
+    if is_stream(data):
+        returns, behaviour = np.divide(returns, played.lengths).tolist(), data.rewards.mean()
+    return Merit.in_env(returns, behaviour, float(broken.mean(0).max(initial=0)))
 
 
 def _conclude(data: Dataset, folder: RunFolder, selection: Selection) -> Policy:

@@ -11,6 +11,7 @@ from typing import Any
 from offrl.algorithms import algorithm_type
 from offrl.data.dataset import Dataset
 from offrl.data.holdout import LOGS_SHARE
+from offrl.data.identification import Findings
 from offrl.evaluation.estimation.judge import MOST_UPDATES, model_updates
 
 CLONE = "weighted-bc"
@@ -76,7 +77,24 @@ PORTFOLIO = (
     ),
     Candidate("bc", "bc", "A clone of all episodes", 5),
 )
-BY_BOLDNESS = ("bc", CLONE, "model-ac", "trust-ac", "trust-ac-bold", "iql", "model-ac-bold")
+SEARCHES = (
+    Candidate("plant-search", "plant-search", "Optimised in models of the plant", 55, credit=0.8),
+    Candidate(
+        *(
+            "plant-search-cautious",
+            "plant-search",
+            "The same, further from the limits, with gentler moves",
+            55,
+        ),
+        settings={"drift": 2.0, "gain_error": 0.35, "move_cost": 0.06},
+        credit=0.8,
+    ),
+)
+BY_NAME = {each.name: each for each in (*PORTFOLIO, *SEARCHES)}
+BY_BOLDNESS = (
+    *("bc", CLONE, "model-ac", "trust-ac", "trust-ac-bold", "iql", "model-ac-bold"),
+    *("plant-search-cautious", "plant-search"),
+)
 
 
 def judging_seconds(steps: float) -> float:
@@ -93,15 +111,30 @@ def training_seconds(data: Dataset, minutes: float, cores: int) -> float:
     return PLANNED_SHARE * 60 * minutes * cores - judging
 
 
-def first_round(data: Dataset, seconds: float) -> list[Candidate]:
-    """With little time, fewer candidates, and then shorter ones."""
-    suited = [
+def suited_to(data: Dataset, found: Findings) -> list[Candidate]:
+    """In the order in which time is given to them."""
+    if found.is_process:  # a network would lose a step's small, late effect in the noise
+        names = (
+            (CLONE, "bc")
+            if found.unexcited
+            else (CLONE, *(x.name for x in SEARCHES), "trust-ac", "iql", "bc")
+        )
+        return [
+            replace(BY_NAME[name], settings={**BY_NAME[name].settings, "lookback": "auto"})
+            for name in names
+        ]
+    return [
         each
-        for each in PORTFOLIO
+        for each in (*PORTFOLIO[:3], *SEARCHES[: bool(data.origin.declared.limits)], *PORTFOLIO[3:])
         if not data.discrete or "discrete" in algorithm_type(each.algorithm).takes
-        if not (data.is_bandit and each.algorithm == "model-ac")  # it has no dynamics to learn
+        if not (data.is_bandit and each.algorithm in ("model-ac", "plant-search"))  # no dynamics
         if not (data.can_end_early and each.name == "model-ac-bold")  # rough models miss a fall
     ]
+
+
+def first_round(candidates: Sequence[Candidate], seconds: float) -> list[Candidate]:
+    """With little time, fewer candidates, and then shorter ones."""
+    suited = [*candidates]
     while len(suited) > FEWEST_CANDIDATES and sum(each.cost for each in suited) > seconds:
         suited.pop()
     spare = (seconds - START_SECONDS * len(suited)) / sum(each.seconds for each in suited)
@@ -113,10 +146,9 @@ def second_round(ranked: Sequence[Candidate], seconds: float, cores: int) -> lis
     """Any ample time that is left goes to the leaders, with other seeds and more updates."""
     if seconds < LEAST_REFINING_SECONDS:
         return []
-    by_name = {each.name: each for each in PORTFOLIO}
 
     def alone(candidate: Candidate) -> float:
-        return candidate.seconds + (alone(by_name[candidate.donor]) if candidate.donor else 0)
+        return candidate.seconds + (alone(BY_NAME[candidate.donor]) if candidate.donor else 0)
 
     leaders = [replace(each, seconds=alone(each), donor=None) for each in ranked[:LEADERS]]
     usual = sum(each.seconds for each in leaders) / len(leaders)

@@ -2,7 +2,7 @@
 
 from offrl.evaluation.estimation.estimating import Assessment
 from offrl.improving import figures
-from offrl.improving.choosing import leads
+from offrl.improving.choosing import ALLOWED_VIOLATIONS, breakers, leads
 from offrl.improving.contrasts import Contrast
 from offrl.improving.selection import Selection
 from offrl.pages import render
@@ -19,6 +19,9 @@ def report_page(
         found=assessment.estimate,
         selection=selection,
         leads=leads(selection.merits),
+        breakers=breakers(selection.merits),
+        allowed=ALLOWED_VIOLATIONS,
+        memory=policy.about.spec.memory,
         contrast=Contrast(assessment),
         played=played,
         figures=figures,

@@ -15,6 +15,7 @@ from offrl.data.scaling import INDICATOR
 from offrl.data.segments import Batch
 from offrl.data.steps import Rescaling
 from offrl.nets.frames import Frames
+from offrl.policy.remembering import Past, Remembering
 
 if TYPE_CHECKING:
     from offrl.policy.trained import Policy
@@ -36,6 +37,7 @@ class State(NamedTuple):
     paid: Any
     """The sum of the rewards under the policy's scheme."""
     memory: Any
+    past: Past | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,15 +61,35 @@ class Controller:
         kinds = (seen_shape, "f"), ((spec.action_size,), "f"), ((), "f"), ((), "i"), ((), "?")
         history = Batch(*(np.zeros((*shape, *size), kind) for size, kind in kinds))  # type: ignore[arg-type]
         memory = algorithm.fresh_memory(self.policy.actor, count)
-        return State(history, np.zeros(count, "i"), np.zeros(count), np.zeros(count), memory)
+        past = self.plant.start(count) if self.plant else None
+        return State(history, np.zeros(count, "i"), np.zeros(count), np.zeros(count), memory, past)
 
-    def step(self, state: State, observation: Any, reward: Any, noise: Any = None) -> Any:
+    @cached_property
+    def plant(self) -> Remembering | None:
+        about = self.policy.about
+        given = self.policy.scaling, about.layout.origin.declared, self.xp
+        return Remembering(about.spec.memory, *given) if about.spec.memory else None
+
+    def step(
+        self, state: State, observation: Any, reward: Any, noise: Any = None, applied: Any = None
+    ) -> Any:
         """The actions, and the next state. `reward` is the environment's, for the last action.
 
         `noise` is all that is random: standard normal to explore, or Gumbel to sample a choice.
+        `applied` are the flat actions that were really taken last, with NaN for the policy's own.
+        Only a policy with a lookback goes by them.
         """
         policy, about, xp = self.policy, self.policy.about, self.xp
-        history, steps, earned, paid, memory = self._restarted(state)
+        seen, past, plant = self._standard(observation), state.past, self.plant
+        if plant and past:
+            applied = np.nan * past.action if applied is None else applied
+            past = plant.observed(past, self._flat(observation), seen, applied)
+            seen = past.rows
+            if policy.algorithm.history > 1:
+                moved = plant.memory.outputs(state.past.rows, plant.memory.last(seen), xp)  # type: ignore[union-attr]
+                moved = moved.clip(-1, 1).astype("f") * (state.steps > 0)[:, None]
+                state = state._replace(history=self.having_taken(state.history, moved))
+        history, steps, earned, paid, memory, _ = self._restarted(state._replace(past=None))
         to_go = history.returns_to_go[:, -1]
         if self.needs_rewards:
             reward, follows = about.reward.as_logged(reward), steps > 0
@@ -76,7 +98,6 @@ class Controller:
             paid = paid + follows * about.reward.pay(reward, earned, False, xp)
         if about.target_return is not None:
             to_go = self.return_to_go(steps, paid) / about.reward_unit
-        seen = self._standard(observation)
         if about.spec.frame_shape:
             seen = self._shifted(history.observations[:, -1], seen)
         newest = seen, 0 * history.actions[:, -1], to_go, steps, steps >= 0
@@ -95,7 +116,11 @@ class Controller:
         if self._choices.parts:
             action = self._choices.hardened(action, self._flat(observation), xp)
         history = self.having_taken(history, action)
-        return self._raw(action), State(history, steps + 1, earned, paid, memory)
+        raw = self._raw(plant.memory.taken(seen, action, xp) if plant else action)
+        if plant and past:
+            limited = plant.limited(past, raw.reshape(past.action.shape))
+            raw, past = limited.reshape(raw.shape).astype(raw.dtype), past._replace(action=limited)
+        return raw, State(history, steps + 1, earned, paid, memory, past)
 
     def having_taken(self, history: Batch, action: Any) -> Batch:
         """With `action`, in the networks' units, as its last."""
@@ -111,6 +136,8 @@ class Controller:
         about, familiarity, xp = self.policy.about, self.policy.familiarity, self.xp
         history, (count, length) = state.history, state.history.mask.shape
         seen = history.observations[:, :, -1] if about.spec.frame_shape else history.observations
+        if self.plant:
+            seen = seen[..., : self.plant.memory.inputs]
         distances = familiarity.distance(seen.reshape(count * length, *seen.shape[2:]))
         scores = [distances.reshape(count, length) * history.mask]
         if not about.spec.frame_shape:
@@ -133,6 +160,8 @@ class Controller:
         if self.needs_rewards:
             is_heeded = abs(about.reward.as_logged(reward)) < self._largest_reward
             scores.append(xp.where(is_heeded | (state.steps == 1), 0.0, BROKEN)[:, None])
+        if state.past:
+            scores.append(xp.where(state.past.has_fault, BROKEN, 0.0)[:, None])
         if length > 1:
             scores.append(xp.where(abs(history.actions) < 2, 0.0, BROKEN).max(2))
             scores.append(xp.where(state.steps > about.longest_episode, 2.0, 0.0)[:, None])
@@ -216,7 +245,7 @@ class Controller:
         if scaling.frame_shape:
             return (observation.astype(np.float32) - scaling.mean[None]) / scaling.std[0]
         flat = self._flat(observation)
-        if self.xp is not np:  # a graph cannot refuse its input
+        if self.xp is not np or self.plant:  # neither may refuse its input
             flat = self.xp.where(abs(flat) < np.inf, flat, usual.astype("f")[None])
         return self._rescaling(flat)
 

@@ -12,6 +12,7 @@ from offrl.data.hindsight import sums
 from offrl.policy.controller import Controller
 from offrl.policy.inputs import (
     as_example,
+    checked_action,
     checked_observation,
     checked_reward,
     require_known_labels,
@@ -77,14 +78,21 @@ class Episodes:
         is_random = samples or self.controller.explores
         self.generators = [np.random.default_rng(seed) for seed in seeds if is_random]
         self.predicted_returns = np.full(len(seeds), np.nan)
+        self.actions = np.zeros(0)
         self._predicts = getattr(algorithm, "return_head", False)
         self._predictor_memory = self.state.memory
 
-    def act(self, observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        """One action per episode. `rewards` are the environment's, for the previous actions."""
+    def act(
+        self, observations: np.ndarray, rewards: np.ndarray, applied: np.ndarray | None = None
+    ) -> np.ndarray:
+        """One action per episode. `rewards` and the flat `applied` are of the step before."""
+        if applied is not None and self.step and not self.controller.plant:
+            scaling, own = self.policy.scaling, self.actions.reshape(applied.shape)
+            taken = np.where(np.isnan(applied), own, applied)
+            self.take(scaling.encode_actions(taken[:, 0] if scaling.discrete else taken))
         self.observations, self.rewards, self.step = observations, rewards, self.step + 1
         given = self.state, observations, rewards, self._noise() if self.generators else None
-        self.actions, self.state = self.controller.step(*given)
+        self.actions, self.state = self.controller.step(*given, applied)
         if self._predicts:
             predicted, self._predictor_memory = self.policy.call(
                 "predict_return", self.state.history, self._predictor_memory
@@ -113,11 +121,19 @@ class Episode:
     def __init__(self, episodes: Episodes, allow_unseen: bool = False) -> None:
         self._episodes, self._allow_unseen = episodes, allow_unseen
 
-    def act(self, observation: Any, reward: float | None = None, *, allowed: Any = None) -> Any:
+    def act(
+        self,
+        observation: Any,
+        reward: float | None = None,
+        *,
+        applied: Any = None,
+        allowed: Any = None,
+    ) -> Any:
         """The action for `observation`, whose columns are read by name if they have names.
 
         `reward` is the environment's own for the previous action, whatever scheme the policy was
         trained on. A policy that counts down a target return needs it from its second step on.
+        `applied` is the action that was really taken last; by default the policy's own.
         `allowed` is this step's mask, if the logs had one apart from the observation.
         """
         episodes, about = self._episodes, self._episodes.policy.about
@@ -127,12 +143,28 @@ class Episode:
                 "last action's reward: episode.act(observation, reward). For a new episode, call "
                 "policy.start() again."
             )
-        values = checked_observation(observation, about.layout, allowed)
+        values = checked_observation(
+            observation, about.layout, allowed, may_lack=bool(about.spec.memory)
+        )
+        taken = None if applied is None else checked_action(applied, about.layout)[None]
         if not self._allow_unseen:
             require_known_labels(observation, values, about.layout, episodes.policy.scaling)
         if about.layout.schema.masks and episodes.controller.is_stuck(values.reshape(1, -1))[0]:
             raise OffrlError("The mask allows none of the actions that the logs have.")
-        return as_given(episodes.act(values[None].copy(), checked_reward(reward))[0], about.layout)
+        actions = episodes.act(values[None].copy(), checked_reward(reward), taken)
+        return as_given(actions[0], about.layout)
+
+    @property
+    def faults(self) -> list[str]:
+        """The readings that were missing or absurd at the last step, which then held its action."""
+        episodes, plant = self._episodes, self._episodes.controller.plant
+        if not (
+            plant and episodes.step and episodes.state.past and episodes.state.past.has_fault[0]
+        ):
+            return []
+        names = episodes.policy.about.layout.origin.observation_names
+        columns = np.flatnonzero(plant.faults(episodes.observations.reshape(1, -1)))
+        return [names[n] if names else f"observations[{n}]" for n in columns] or ["applied"]
 
     @property
     def unfamiliarity(self) -> float | None:

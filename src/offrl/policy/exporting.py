@@ -11,6 +11,7 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from offrl.data import streams
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import KINDS
 from offrl.data.familiarity import Familiarity
@@ -69,25 +70,21 @@ def export(
         policy = replace(policy, familiarity=Familiarity.fit(data, policy.scaling))
     graph = Graph(controller := controller_for(policy, target_return, values=values))
     shape, kind = policy.about.layout.observation_shape, np.uint8 if data.has_frames else np.float32
-    inputs = {"observation": jax.ShapeDtypeStruct(("batch", *shape), kind)}
-    outputs, state_size = ["action", "unfamiliarity"], sum(graph.sizes) * graph.has_state
-    if graph.has_state:
-        inputs["reward"] = jax.ShapeDtypeStruct(("batch",), np.float32)
-        inputs["state"] = jax.ShapeDtypeStruct(("batch", state_size), np.float32)
-        outputs.append("next_state")
-    function: Any = graph.with_state if graph.has_state else graph.without_state
+    state_size = sum(graph.sizes) * graph.has_state
+    shapes = {"applied": (data.actions[0].size,), "reward": (), "state": (state_size,)}
     converted: Any = jax2onnx.to_onnx(
-        lambda *given: function(*given),
-        list(inputs.values()),
+        lambda *given: graph(*given),
+        [jax.ShapeDtypeStruct(("batch", *shape), kind)]
+        + [jax.ShapeDtypeStruct(("batch", *shapes[x]), np.float32) for x in graph.inputs[1:]],
         model_name=MODEL_NAME,
         opset=OPSET,
-        input_names=list(inputs),
-        output_names=outputs,
+        input_names=graph.inputs,
+        output_names=["action", "unfamiliarity", "next_state"][: 2 + graph.has_state],
     )
     # The converter leaves unused constants, of which a runtime would warn at every load.
     pruned = onnx_ir.passes.common.RemoveUnusedNodesPass()(onnx_ir.from_proto(converted))
     model = onnx_ir.to_proto(pruned.model)
-    about = _description(controller, state_size)
+    about = _description(controller, state_size) | {"inputs": graph.inputs}
     for key, value in about.items():
         model.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     content = model.SerializeToString()
@@ -128,6 +125,8 @@ def _description(controller: Controller, state_size: int) -> dict[str, Any]:
         "observation_parts": [*map("/".join, about.layout.origin.observation_keys)],
         "action_parts": ["/".join(part.path) for part in about.layout.schema.action_parts],
         "masks": [asdict(mask) for mask in about.layout.schema.masks],
+        "limits": [each.text for each in about.layout.origin.declared.limits],
+        "max_moves": [{"column": n, "move": x} for n, x in about.layout.origin.declared.max_moves],
         "state_size": state_size,
         "target_return": float(controller.target_return) if aims else None,
         "episode_steps": about.spec.horizon,
@@ -144,16 +143,19 @@ def _replayed(session: Any, controller: Controller, data: Dataset, state_size: i
         scaling.action_high > scaling.action_low, scaling.action_high - scaling.action_low, np.inf
     )
     rewards, state, differences = np.zeros(count), np.zeros((count, state_size), np.float32), []
+    before = streams.last_actions(data)
     for step in range(min(data.lengths.max(), MOST_REPLAYED_STEPS)):
         rows = np.minimum(data.offsets[chosen] + step, data.last_rows[chosen])
         seen = data.states[rows]
         given = {
             "observation": seen if data.has_frames else seen.astype(np.float32),
+            "applied": before[rows].astype(np.float32),
             "reward": rewards.astype(np.float32),
             "state": state,
         }
         action, _, *later = session.run(None, {x.name: given[x.name] for x in session.get_inputs()})
-        gaps = np.abs(action - actors.act(seen, rewards)).reshape(count, -1) / span
+        own = actors.act(seen, rewards, before[rows] if controller.plant else None)
+        gaps = np.abs(action - own).reshape(count, -1) / span
         differences += list(gaps.max(axis=1)[step < data.lengths[chosen]])
         rewards, state = data.rewards[rows], later[0] if later else state
     disagreeing = ~np.less_equal(differences, 0 if scaling.discrete else TOLERANCE)

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.data.parts import leaves
 from offrl.envs.task import import_typed_module
+from offrl.policy.inputs import coded_action
 from offrl.policy.trained import Policy, load_policy
 from offrl.runtime.errors import OffrlError
 
@@ -65,7 +65,7 @@ class FunctionEpisodes:
         self.places = {name: n for n, name in enumerate(data.observation_names)}
         self.choices = data.schema.categories("action")
 
-    def act(self, observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    def act(self, observations: np.ndarray, rewards: np.ndarray, applied: np.ndarray) -> np.ndarray:
         data, words = self.data, [x for x in self.data.schema.observations if x.has_words]
         rows = observations.reshape(len(observations), -1).astype(object if words else float)
         for category in words:
@@ -83,13 +83,7 @@ class FunctionEpisodes:
 
     def _coded(self, given: Any) -> np.ndarray:
         data, size = self.data, self.data.actions[0].size
-        try:
-            cells = np.ravel(np.array(self._in_order(given), object if self.choices else float))
-            for column, category in self.choices.items():
-                cells[column] = category.code_of(cells[column])
-            codes = cells.astype(float)
-        except (TypeError, ValueError, LookupError):
-            codes = np.zeros(0)
+        codes = coded_action(given, data.origin.action_names, data.schema)
         whole = [0] if data.discrete else list(self.choices)
         if codes.size != size or not np.isfinite(codes).all() or (codes[whole] % 1 != 0).any():
             labels = "".join(f" The logs have {x.listed()}." for x in self.choices.values())
@@ -100,11 +94,3 @@ class FunctionEpisodes:
                 f"value{'s' * (size > 1)}{names}.{labels}"
             )
         return codes
-
-    def _in_order(self, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return given
-        if names := self.data.origin.action_names:
-            return [given[name] for name in names]
-        parts = dict(leaves("action", given))
-        return [x for part in self.data.schema.action_parts for x in parts[part.path].ravel()]

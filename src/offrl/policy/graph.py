@@ -23,13 +23,22 @@ class Graph:
         self.sizes = [math.prod(part.shape) for part in self.parts]
         algorithm, has_frames = policy.algorithm, bool(policy.about.spec.frame_shape)
         remembers = later.memory is not None or has_frames or algorithm.history > 1
-        self.has_state = remembers or algorithm.conditioning is not None
+        self.inputs = ["observation", *["applied"] * bool(controller.plant)]
+        if controller.needs_rewards if controller.plant else remembers or algorithm.conditioning:
+            self.inputs.append("reward")
+        self.has_state = len(self.inputs) > 1
+        self.inputs += ["state"] * self.has_state
 
-    def without_state(self, observation: Array) -> tuple[Array, ...]:
-        zeros = jnp.zeros((observation.shape[0], sum(self.sizes)))
-        return self.with_state(observation, zeros[:, 0], zeros)[:2]
+    def __call__(self, *tensors: Array) -> tuple[Array, ...]:
+        """In the order of `inputs`."""
+        given = dict(zip(self.inputs, tensors, strict=True))
+        zeros = jnp.zeros((tensors[0].shape[0], sum(self.sizes)))
+        reward, row = given.get("reward", zeros[:, 0]), given.get("state", zeros)
+        return self._step(tensors[0], reward, row, given.get("applied"))[: 2 + self.has_state]
 
-    def with_state(self, observation: Array, reward: Array, row: Array) -> tuple[Array, ...]:
+    def _step(
+        self, observation: Array, reward: Array, row: Array, applied: Array | None
+    ) -> tuple[Array, ...]:
         """The action, its unfamiliarity and the next row. One that is not finite starts afresh."""
         count, damage = row.shape[0], jnp.where(abs(row) < jnp.inf, 0, BROKEN).max(1)
         columns = jnp.split(jnp.where(damage[:, None] > 0, 0, row), np.cumsum(self.sizes)[:-1], 1)
@@ -38,7 +47,7 @@ class Graph:
             for x, part in zip(columns, self.parts, strict=True)
         ]
         action, state = self.controller.step(
-            jax.tree.unflatten(self.nesting, parts), observation, reward
+            jax.tree.unflatten(self.nesting, parts), observation, reward, None, applied
         )
         score = jnp.maximum(self.controller.unfamiliarity(state, observation, reward), damage)
         kept = zip(jax.tree.leaves(state), self.sizes, strict=True)

@@ -1,7 +1,7 @@
 """Checking the observations and examples that a user hands to a policy."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,15 +9,21 @@ import numpy as np
 
 from offrl.data.columns import as_numbers, as_scalars
 from offrl.data.hindsight import Example
-from offrl.data.parts import TUPLE_KEY
+from offrl.data.parts import TUPLE_KEY, leaves
 from offrl.data.scaling import Scaling
+from offrl.data.schema import Schema
 from offrl.envs.making import as_reward
 from offrl.envs.observations import as_logged, column_name, labelled, laid_out
 from offrl.envs.task import Layout
 from offrl.runtime.errors import OffrlError, prefixed, printable
 
 
-def checked_observation(observation: Any, layout: Layout, allowed: Any = None) -> np.ndarray:
+def checked_observation(
+    observation: Any, layout: Layout, allowed: Any = None, may_lack: bool = False
+) -> np.ndarray:
+    """With `may_lack`, a reading may be None or not finite."""
+    if may_lack:
+        observation = _with_gaps_as_nan(observation, layout)
     if _is_from_reset(observation, layout):
         raise OffrlError("reset gives a pair. Pass its first part: observation, _ = env.reset().")
     size = layout.schema.mask_size
@@ -43,7 +49,7 @@ def checked_observation(observation: Any, layout: Layout, allowed: Any = None) -
         raise OffrlError(f"A frame is whole numbers from 0 to 255, not {values.dtype}.")
     if values.dtype.kind not in "biuf":
         raise OffrlError(f"The observation must be numbers, not {values.dtype}.")
-    if np.count_nonzero(finite := np.isfinite(values)) < values.size:
+    if not may_lack and np.count_nonzero(finite := np.isfinite(values)) < values.size:
         raise OffrlError(f"The observation is not finite at column {finite.argmin()}.")
     for mask in layout.schema.masks:
         if values.flat[mask.column] not in (0, 1):
@@ -51,9 +57,47 @@ def checked_observation(observation: Any, layout: Layout, allowed: Any = None) -
     return values
 
 
+def _with_gaps_as_nan(given: Any, layout: Layout) -> Any:
+    if (row := labelled(given, layout.origin)) is not None:
+        return {name: np.nan if value is None else value for name, value in row.items()}
+    if isinstance(given, list | tuple):
+        return type(given)(np.nan if value is None else value for value in given)
+    return np.nan if given is None else given
+
+
+def checked_action(action: Any, layout: Layout) -> np.ndarray:
+    """Flat, with labels as their codes. NaN stands for the policy's own."""
+    size = math.prod(layout.action_shape)
+    codes = coded_action(action, layout.origin.action_names, layout.schema)
+    if codes.size != size:
+        names = f" ({', '.join(layout.origin.action_names)})" if layout.origin.action_names else ""
+        raise OffrlError(
+            f"`applied` is the last action, of {size} value{'s' * (size > 1)}{names}, not "
+            f"{printable(repr(action))[:60]}."
+        )
+    return codes
+
+
+def coded_action(given: Any, names: Sequence[str], schema: Schema) -> np.ndarray:
+    """A number, a label, a list or a dict as a flat row. It is empty if `given` is no action."""
+    try:
+        if isinstance(given, Mapping):
+            parts = {} if names else dict(leaves("action", given))
+            given = [given[name] for name in names] or [
+                x for part in schema.action_parts for x in parts[part.path].ravel()
+            ]
+        cells = np.ravel(np.array(given, object if schema.actions else float))
+        for category in schema.actions:
+            cells[category.column] = category.code_of(cells[category.column])
+        return cells.astype(float)
+    except (TypeError, ValueError, LookupError):
+        return np.zeros(0)
+
+
 def require_known_labels(given: Any, values: np.ndarray, layout: Layout, scaling: Scaling) -> None:
     """`values` are the observation `given`, as checked."""
-    for column in scaling.unseen_columns(values).tolist() if scaling.levels.size else ():
+    unseen = scaling.unseen_columns(values) if scaling.levels.size else np.arange(0)
+    for column in unseen[np.isfinite(values.ravel()[unseen])].tolist():
         (label,) = laid_out(given, layout.origin, has_labels=True).ravel()[[column]].tolist()
         category = layout.schema.categories("observation")[column]
         codes = scaling.levels[scaling.columns == column].astype(int).tolist()

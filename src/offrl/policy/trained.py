@@ -1,7 +1,7 @@
 """A trained policy: raw observations in, raw actions out, in one self-contained file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
@@ -21,6 +21,7 @@ from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import fingerprints
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
+from offrl.data.streams import as_stream
 from offrl.envs.task import Layout, Task
 from offrl.policy.episodes import Episode, Episodes, controller_for
 from offrl.runs.folder import RunFolder
@@ -94,7 +95,7 @@ class Policy:
         return data.per_episode(np.isin(fingerprints(data, self.scaling), self.seen)) > 0
 
     def fitted(self, data: Dataset) -> Dataset:
-        """`data` with the policy's categories and codes. It is refused if it has other columns."""
+        """`data` with the policy's categories and limits. It is refused if it has other columns."""
         layout, taken = self.about.layout, data.actions.shape[1:]
         is_sole = layout.discrete and taken == (1,)  # it is yet to be declared discrete
         pairs: dict[str, tuple[Any, Any]] = {
@@ -118,6 +119,10 @@ class Policy:
                 raise OffrlError(
                     f"{data.origin.name} has {what} {found}, but the policy was trained on {own}."
                 )
+        if layout.origin.declared and not data.origin.declared:
+            data = replace(data, origin=replace(data.origin, declared=layout.origin.declared))
+        if layout.origin.endless and data.content_hash != self.about.data_hash:
+            data = as_stream(data)
         with prefixed(data.origin.name):
             return conformed(data, layout.schema, layout.discrete)
 

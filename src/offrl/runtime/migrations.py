@@ -38,7 +38,8 @@ def with_later_settings(record: dict[str, Any]) -> dict[str, Any]:
     """A run's record, with each setting that it predates at the value that changes nothing."""
     settings = record["settings"]
     later = _SETTINGS_SINCE_2.get(record["algorithm"], ())
-    return record | {"settings": settings | {key: 0.0 for key in later if key not in settings}}
+    added = dict.fromkeys(later, 0.0) | {"lookback": "declared"}
+    return record | {"settings": settings | {k: x for k, x in added.items() if k not in settings}}
 
 
 def _policy(about: dict[str, Any]) -> dict[str, Any]:

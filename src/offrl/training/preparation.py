@@ -10,8 +10,12 @@ from offrl.algorithms.conditioning import Statistic, supported_target
 from offrl.algorithms.value.base import reward_std
 from offrl.data.buffer import Buffer, on_device, sole_rewards
 from offrl.data.dataset import UNKNOWN, Dataset
+from offrl.data.familiarity import Familiarity
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import seen_fingerprints
+from offrl.data.identification import Identification
+from offrl.data.limits import penalised
+from offrl.data.memory import taken_in
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
@@ -37,12 +41,21 @@ class Prepared(NamedTuple):
     hindsight: Hindsight | None
     seen: np.ndarray
     """The fingerprints of the other episodes."""
+    familiarity: Familiarity | None
+    """For a policy that looks back. Others share their problem's."""
 
 
 def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
     if algorithm.needs_rewards:
         data.require_rewards(name)
-    if algorithm.needs_episodes:
+    if algorithm.remembers(data) and (
+        data.has_frames or algorithm.conditioning not in (None, "return")
+    ):
+        raise OffrlError(
+            f"Limits, disturbances and lookback do not go with {name} on this data. They are for "
+            "observation columns, and for methods that follow no goal or example."
+        )
+    if algorithm.needs_episodes or algorithm.remembers(data):
         data.require_episodes(name)
     elif algorithm.needs_order:
         data.require_order()
@@ -59,8 +72,22 @@ def prepare(
     held = algorithm.held_out_rows(data)
     held_episodes = held[data.last_rows]
     seen = seen_fingerprints(data, scaling, held_episodes)  # first, while memory is free
-    rewards = scheme.relabel(data)
+    rewards, memory = scheme.relabel(data), None
+    if algorithm.remembers(data):
+        depth = None if isinstance(algorithm.lookback, str) else algorithm.lookback
+        memory = Identification.of(data, scaling).memory(data, depth)
+    spec = Spec.of(scaling, int(data.lengths.max()), memory)
+    familiarity = None
+    if memory and memory.steps:
+        familiarity = Familiarity.fit(data, scaling).of_process(data, scaling)
+    if memory:
+        rewards = rewards if algorithm.keeps_limits or scheme.name != "dense" else penalised(data)
+        (data, scaling), steps = memory.view(data, scaling), None
     usable = algorithm.eligible_rows(data, rewards)
+    if memory and algorithm.needs_order:  # a move beyond the largest is no action of the policy's
+        usable = usable * (
+            abs(memory.outputs(data.observations, taken_in(data, scaling))) < 1.01
+        ).all(1)
     weights = usable * ~held
     if not weights.any():
         raise OffrlError(
@@ -72,7 +99,7 @@ def prepare(
     returns = data.per_episode(rewards)[trained_on]
     best = int(trained_on[returns.argmax()])
     spec = replace(
-        Spec.of(scaling, int(data.lengths.max())),
+        spec,
         reward_mean=float(rewards.mean() / unit),
         reward_std=reward_std(rewards) / unit,
         return_range=(float(returns.min() / unit), float(returns.max() / unit)),
@@ -115,4 +142,5 @@ def prepare(
         check=check,
         hindsight=hindsight,
         seen=seen,
+        familiarity=familiarity,
     )

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import model_validator
 
 from offrl.algorithms import shared
@@ -49,7 +49,7 @@ class Extras(NamedTuple):
 class Examples(NamedTuple):
     cloning: Batch
     halves: list[Batch]
-    starts: Float[Array, "rollout observation"]
+    starts: Batch
     world: World
 
 
@@ -61,6 +61,7 @@ class State(NamedTuple):
     target: Network
     log_weight: Array
     reached: Float[Array, "rollout observation"]
+    rows: Int[Array, " rollout"]
     goes_on: Bool[Array, " rollout"]
     choices: Choices
 
@@ -157,6 +158,7 @@ class ModelAC(Improver):
             target=value,
             log_weight=jnp.float32(0),
             reached=jnp.zeros((self.rollouts, seen)),
+            rows=jnp.zeros(self.rollouts, int),
             goes_on=jnp.zeros(self.rollouts, bool),
             choices=spec.choices,
         )
@@ -173,7 +175,7 @@ class ModelAC(Improver):
         return Examples(
             buffer.transitions(self.batch_size, key=key),
             [store.at(draw_by(half, self.batch_size, own_key)) for half, own_key in draws],
-            buffer.transitions(self.rollouts, key=key).observations,
+            buffer.transitions(self.rollouts, key=key),
             own.world,
         )
 
@@ -186,7 +188,7 @@ class ModelAC(Improver):
         return state._replace(models=[first, second]), {"model_loss": (loss + other_loss) / 2}
 
     def actor_loss(
-        self, actor: HeteroscedasticActor, state: State, starts: Array, world: World, key: Array
+        self, actor: HeteroscedasticActor, state: State, starts: Any, world: World, key: Array
     ) -> tuple[Array, Any]:
         models, keys = (
             [each.net for each in state.models],
@@ -194,7 +196,7 @@ class ModelAC(Improver):
         )
         given = actor, state.clone.net, state.choices, models, world, starts, keys
         reached, steps = imagine(*given, self.hazard, self.tolerance, self.reward_margin)
-        returns = discounted(steps, values(state.target, reached, world), self.discount)
+        returns = discounted(steps, values(state.target, reached[0], world), self.discount)
         weight, deviation = jnp.exp(state.log_weight), steps.squared_deviation.mean()
         loss = (weight * deviation - returns[0].mean() / self.rollout_length) / (1 + weight)
         return loss, (reached, steps, returns)
@@ -202,7 +204,10 @@ class ModelAC(Improver):
     def update(self, state: State, batch: Examples, key: PRNGKeyArray) -> tuple[State, Metrics]:
         restart_key, key = jax.random.split(key)
         carries_on = state.goes_on & (jax.random.uniform(restart_key, (self.rollouts,)) > RESTARTS)
-        starts = jnp.where(carries_on[:, None], state.reached, batch.starts)
+        starts = (
+            jnp.where(carries_on[:, None], state.reached, batch.starts.observations),
+            jnp.where(carries_on, state.rows, batch.starts.rows),
+        )
         policy, _, (reached, steps, returns) = state.policy.descend(
             self.actor_loss, self.actor_optimiser, state, starts, batch.world, key
         )
@@ -216,7 +221,8 @@ class ModelAC(Improver):
             value=value,
             target=polyak(state.target, value.net, self.target_rate),
             log_weight=state.log_weight + WEIGHT_RATE * (wanted - state.log_weight),
-            reached=reached,
+            reached=reached[0],
+            rows=reached[1],
             goes_on=(steps.survival.prod(0) > 0.5) & (logs[-1] < logs.mean() + 2),
         )
         deviation = jnp.sqrt(steps.squared_deviation.mean())

@@ -2,15 +2,18 @@
 
 from typing import NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from offrl.algorithms.improvement.base import Stakes
+from offrl.data import streams
 from offrl.data.choices import Choices
 from offrl.data.columns import thinned
 from offrl.data.dataset import Dataset
+from offrl.data.memory import Memory
 from offrl.data.neighbours import References
 from offrl.data.scaling import Scaling
 from offrl.nets.actors import HeteroscedasticActor
@@ -22,6 +25,29 @@ ACTION_NOISE, MODEL_NOISE = 0.1, 0.5
 CLIFF_SLOPE = 10.0
 
 PerStep = Float[Array, "step rollout"]
+
+
+class Replay(eqx.Module):
+    """Of a plant, a model predicts only what the actions move. The rest is known."""
+
+    memory: Memory = eqx.field(static=True)
+    is_replayed: Bool[Array, " input"]
+    following: Int[Array, " row"]
+    """The next row that may be learned from, or else the row itself."""
+    logged: Float[Array, "row input"]
+
+    @classmethod
+    def of(cls, view: Dataset, memory: Memory, usable: np.ndarray) -> "Replay":
+        following = np.arange(view.steps) + np.roll(streams.follows(view) & usable, -1)
+        arrays = memory.is_replayed(view), following, view.observations[:, : memory.inputs]
+        return cls(memory, *(jnp.asarray(each) for each in arrays))
+
+    def __call__(
+        self, here: Array, actions: Array, there: Array, rows: Array
+    ) -> tuple[Array, Array]:
+        memory, rows = self.memory, self.following[rows]
+        seen = jnp.where(self.is_replayed[None], self.logged[rows], there[:, : memory.inputs])
+        return memory.advanced(here, seen, memory.taken(here, actions, jnp).clip(-1, 1), jnp), rows
 
 
 class World(NamedTuple):
@@ -37,6 +63,7 @@ class World(NamedTuple):
     mean_value: float
     references: References
     radius: float
+    replay: Replay | None
 
     @classmethod
     def of(
@@ -59,6 +86,7 @@ class World(NamedTuple):
             mean_value=float(earned / (1 - discount * (1 - ends))),
             references=references,
             radius=references.radius(data, scaling, chances, FAMILIAR_SHARE),
+            replay=Replay.of(data, data.memory, chances > 0) if data.memory else None,
         )
 
 
@@ -79,16 +107,16 @@ def imagine(
     choices: Choices,
     models: list[Model],
     world: World,
-    starts: Array,
+    starts: tuple[Array, Array],
     keys: Array,
     hazard: float,
     tolerance: float,
     reward_margin: float,
-) -> tuple[Array, Imagined]:
-    """One step for each key: where the rollouts end, and their steps."""
+) -> tuple[tuple[Array, Array], Imagined]:
+    """One step for each key, from states and their logged rows: where they end, and their steps."""
 
-    def step(here: Array, key: Array) -> tuple[Array, Imagined]:
-        action_key, model_key = jax.random.split(key)
+    def step(now: tuple[Array, Array], key: Array) -> tuple[tuple[Array, Array], Imagined]:
+        (here, rows), (action_key, model_key) = now, jax.random.split(key)
         mean, log_std = clone.gaussian(jax.lax.stop_gradient(here))
         noise = ACTION_NOISE * jnp.exp(log_std) * jax.random.normal(action_key, mean.shape)
         actions = (actor(here) + noise).clip(-1, 1)
@@ -102,6 +130,8 @@ def imagine(
         change = (outcome + spread * jax.random.normal(model_key, spread.shape))[:, :-1]
         there = (here + world.change_units[None] * change).clip(*world.state_range[:, None])
         there = models[0].with_labels_drawn(there, outcome, model_key)
+        if world.replay:
+            there, rows = world.replay(here, actions, there, rows)
 
         predicted = world.reward_mean + world.reward_std * outcome[:, -1]
         ceiling = world.reward_range[1] - reward_margin * world.reward_std
@@ -112,7 +142,9 @@ def imagine(
         doubt = jnp.minimum(jnp.square(3 * disagreement / tolerance), 1)
         reward += ends * world.ending - (1 - ends) * hazard * doubt * excess
         deviation = (actor(jax.lax.stop_gradient(here)) - mean) * jnp.exp(-log_std)
-        return there, Imagined(here, reward, 1 - ends, disagreement, jnp.square(deviation).mean(-1))
+        return (there, rows), Imagined(
+            here, reward, 1 - ends, disagreement, jnp.square(deviation).mean(-1)
+        )
 
     return jax.lax.scan(step, starts, keys)
 

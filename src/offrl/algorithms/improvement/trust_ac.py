@@ -55,6 +55,8 @@ class Extras(NamedTuple):
     rewards: Float[Array, " row"]
     endings: Float[Array, " row"]
     halves: tuple[Any, ...]
+    lookahead: Any
+    """The offsets of the steps whose rewards are summed. They must span a plant's dead time."""
 
 
 class Examples(NamedTuple):
@@ -120,7 +122,7 @@ class TrustAC(Improver):
     target_rate: shared.TargetRate = 0.04
     hazard: shared.Hazard = 5.0
     lookahead: Count = 2
-    """Rewards summed before the target critics take over."""
+    """Rewards summed before the target critics take over; with a lookback, 2.5 times its actions."""
     step_size: NonNegative = 2.0
     """How far actions move, in units of the logs' action noise, if the critics fully agree."""
 
@@ -154,7 +156,8 @@ class TrustAC(Improver):
         # Values are counted from their mean, which is where a new network starts.
         lapsing = 1 - self.discount * (1 - endings)
         centred = VALUE_SIZE * (earned - lapsing * (drawn @ earned) / (drawn @ lapsing))
-        return Extras(centred, endings, tuple(map(cumulative, halves(drawn))))
+        steps = max(self.lookahead, int(2.5 * data.memory.action_steps) if data.memory else 0)
+        return Extras(centred, endings, tuple(map(cumulative, halves(drawn))), jnp.arange(steps))
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         clone = self.cloning.init(key, spec).policy
@@ -175,7 +178,7 @@ class TrustAC(Improver):
         store = replace(buffer, rewards=own.rewards, terminals=own.endings)
 
         def transitions(half: Array, key: PRNGKeyArray) -> Batch:
-            steps = segments(store, draw_by(half, self.batch_size, key), jnp.arange(self.lookahead))
+            steps = segments(store, draw_by(half, self.batch_size, key), own.lookahead)
             usable = steps.mask & buffer.is_eligible[steps.rows]
             return n_step(steps._replace(mask=usable), self.discount)
 

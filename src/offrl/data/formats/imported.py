@@ -91,6 +91,7 @@ def _is_sound(data: Dataset, steps: int) -> bool:
     if {x.shape[:1] for x in each_step} != {(steps,)} or data.states.shape[:1] < (steps,):
         return False
     seen, taken, schema = flatten(data.states).shape[1], data.actions[0].size, data.schema
+    declared = data.origin.declared
     return bool(
         UNKNOWN <= data.next_rows.min() <= data.next_rows.max() < len(data.states)
         and np.array_equal(data.offsets[[0, -1]], [0, steps])
@@ -99,5 +100,9 @@ def _is_sound(data: Dataset, steps: int) -> bool:
         and len(data.origin.action_names) in (0, taken)
         and all(0 <= x.column < seen and x.labels for x in schema.observations)
         and all(0 <= x.column < taken and x.labels for x in schema.actions)
+        and all(
+            0 <= n < seen for n in (*declared.disturbances, *(x.column for x in declared.limits))
+        )
+        and all(0 <= n < taken and size > 0 for n, size in declared.max_moves)
         and all(0 <= x.column < seen and 0 <= x.action < taken for x in schema.masks)
     )

@@ -52,7 +52,7 @@ def read(folder: Path, declared: Declared) -> Dataset:
     files = sorted((folder / "data").glob("*/[!._]*.parquet"))
     if not files:
         raise OffrlError("it has no Parquet files under data. The copy may be incomplete.")
-    data = read_tables(
+    data, _ = read_tables(
         files,
         folder.resolve().name,
         options | {"discrete": declared.discrete, "categories": categories},

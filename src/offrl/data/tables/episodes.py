@@ -9,8 +9,6 @@ from offrl.data.boundaries import offsets_of
 from offrl.data.columns import ROWS_PER_FILE, table_rows
 from offrl.runtime.errors import OffrlError
 
-PIECE_STEPS = 200
-LONGEST_UNCUT, LONGEST_DECLARED = 1000, 10_000
 _TWO_CLOCKS = (
     "If these are different runs or machines, give --episode. If the clocks went back, use times "
     "with a zone. If the file is in order, give --time ''."
@@ -163,16 +161,3 @@ def _longest_step(steps: np.ndarray) -> float:
     usual = float(np.median(steps))
     is_steady = np.mean(np.abs(steps - usual) <= usual / 4) >= 0.9
     return usual * (1.75 if is_steady else 5)
-
-
-def is_endless(ends: np.ndarray, are_declared: bool) -> bool:
-    """Too few and too long stretches to compare, or to hold some out."""
-    return np.diff(offsets_of(ends)).max() > max(
-        LONGEST_DECLARED if are_declared else LONGEST_UNCUT, len(ends) / 10
-    )
-
-
-def piece_ends(ends: np.ndarray, steps: int) -> np.ndarray:
-    offsets = offsets_of(ends)
-    into = np.arange(len(ends)) - np.repeat(offsets[:-1], np.diff(offsets))
-    return into % steps == steps - 1

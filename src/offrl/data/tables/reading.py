@@ -17,9 +17,12 @@ from offrl.data.tables.table import open_table
 from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable
 
 
-def read_tables(sources: Sequence[Any], name: str, options: Mapping[str, Any]) -> Dataset:
+def read_tables(
+    sources: Sequence[Any], name: str, options: Mapping[str, Any], disturbances: Any = ()
+) -> tuple[Dataset, list[str]]:
+    """Also the disturbances' names. Those that are not listed as observations come after them."""
     try:
-        chosen = Options(**options)
+        chosen = Options(**options, disturbances=disturbances)
     except ValidationError as error:
         raise invalid_values("option", error, Options.model_fields) from None
     files, tables = source_names(sources), []
@@ -31,9 +34,11 @@ def read_tables(sources: Sequence[Any], name: str, options: Mapping[str, Any]) -
     table = joined(tables, files)
     if chosen.time is None:
         chosen = chosen.model_copy(update={"time": table.clock})
+    outside = [table.names[n] for n in table.positions(chosen.disturbances)]
     try:
         data = as_dataset(read_columns(table, chosen), chosen, printable(name))
     except OffrlError as error:
         raise OffrlError(naming_files(str(error), files)) from error.__cause__
     origin = replace(data.origin, files=tuple(files) if len(files) > 1 else ())
-    return replace(data, origin=origin, notes=tuple(naming_files(x, files) for x in data.notes))
+    notes = tuple(naming_files(x, files) for x in data.notes)
+    return replace(data, origin=origin, notes=notes), outside

@@ -46,6 +46,7 @@ class Options(BaseModel):
     discrete: bool = False
     categories: Names = ()
     allowed: Names = ()
+    disturbances: Names = ()
     reward_timing: Literal["same", "next"] = "same"
     action_limits: Limits | None = None
     gap: Annotated[float, Field(gt=0)] | None = None
@@ -133,7 +134,9 @@ class Roles:
 def _observations(table: Table, options: Options, taken: set[int]) -> tuple[list[int], list[int]]:
     """The positions of the observations, and of their next values if the table has those."""
     names, later = table.names, table.positions(options.next_observations or (), taken)
-    seen = table.positions([*options.observations, *options.allowed], {*taken, *later})
+    seen = table.positions(
+        [*options.observations, *options.disturbances, *options.allowed], {*taken, *later}
+    )
     if both := set(seen) & set(later):
         raise OffrlError(f"{names[min(both)]!r} is both an observation and a next observation.")
     if options.next_observations is not None:

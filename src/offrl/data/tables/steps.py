@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from offrl.data import boundaries, order
+from offrl.data import boundaries, order, streams
 from offrl.data.columns import table_rows, thinned
 from offrl.data.dataset import UNKNOWN, Dataset, Origin, ended_if_bandit
 from offrl.data.rows import link
@@ -204,17 +204,17 @@ def _episodes(table: Rows, options: Options, name: str, notes: list[str]) -> Dat
             notes.append(boundaries.endings_note(len(found), "--terminal 0"))
 
     piece = options.episode_steps
-    if not piece and episodes.is_endless(
+    if not piece and streams.is_endless(
         ends, bool(options.episode or options.terminal or options.timeout)
     ):
-        piece = episodes.PIECE_STEPS
+        piece = streams.PIECE_STEPS
         notes.append(
             f"The process is endless, so it is cut into episodes of {piece} steps. "
             "--episode-steps sets their length."
         )
     if piece:
         unfinished &= ends
-        ends |= episodes.piece_ends(ends, piece)
+        ends |= streams.piece_ends(ends, piece)
     offsets = boundaries.offsets_of(ends)
     unfinished[at_limit := boundaries.at_time_limit(offsets)] = False
     if not options.timeout and terminals[at_limit].any():

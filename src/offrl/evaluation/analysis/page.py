@@ -31,6 +31,8 @@ def analyze(
     require_count("episodes", episodes, least=1, most=MOST_AT_ONCE)
     folder = RunFolder(Path(run).expanduser())
     policy = load_policy(folder.finished_policy())
+    if policy.about.spec.memory:
+        raise OffrlError("analyze takes policies without a plant's limits or lookback.")
     if policy.algorithm.conditioning is None and not isinstance(policy.actor, SequenceModel):
         raise OffrlError(
             f"{policy.about.algorithm} looks only at the present state, so there is nothing to "

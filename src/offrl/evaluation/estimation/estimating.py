@@ -4,19 +4,21 @@ import logging
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
+from offrl.data import streams
+from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
 from offrl.data.inspection import require_sane_values
 from offrl.data.scaling import Scaling
 from offrl.evaluation.estimation.confounding import HiddenCause, hidden_cause
 from offrl.evaluation.estimation.horizons import LONGEST_EPISODE
 from offrl.evaluation.estimation.intervals import NORMAL_MARGIN, Interval, Reading, combined
-from offrl.evaluation.estimation.judge import Judge, Plays
-from offrl.evaluation.estimation.replaying import actions_in_logs
-from offrl.evaluation.estimation.verdicts import Verdict, judged
+from offrl.evaluation.estimation.judge import Judge, Plays, logs_among
+from offrl.evaluation.estimation.replaying import actions_in_logs, within_moves
+from offrl.evaluation.estimation.verdicts import PlantEvidence, Verdict, judged
 from offrl.policy.functions import Function
 from offrl.policy.trained import Policy
 from offrl.runs.records import Record
@@ -33,8 +35,10 @@ _last_fit: dict[tuple[str, ...], Judge] = {}
 
 @dataclass(frozen=True)
 class Estimate(Interval):
-    """Mean returns per episode, in the logged reward's units. The intervals are of 90%."""
+    """Means in the logged reward's units. The intervals are of 90%."""
 
+    unit: Literal["episode", "step"]
+    """What they are per: a step, if the process never stops."""
     behaviour: float
     gain: float
     """The policy's return minus the logs', paired by start and by luck."""
@@ -51,7 +55,14 @@ class Estimate(Interval):
     """The part of the return that the policy's steps outside the logs put in doubt."""
     models: Interval
     fitted_q: Interval | None
-    """None if it did not converge."""
+    """None if it did not converge, or for a process plant."""
+    is_process: bool
+    """The models are regressions on the plant's past."""
+    violations: dict[str, float]
+    """For each declared limit, the share of the policy's steps that are expected to break it."""
+    logged_violations: dict[str, float]
+    variations: dict[str, float]
+    """For each action, the share of its logged moves' variance that is independent."""
     notes: list[str]
     episodes: int
     steps: int
@@ -87,15 +98,17 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
             "load_dataset."
         )
     data = policy.fitted(data) if isinstance(policy, Policy) else data
+    data = streams.as_stream(data)
     require_estimable(data)
     unseen = ~policy.has_seen(data) if isinstance(policy, Policy) else np.ones(data.episodes, bool)
     held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES or unseen.all())
     scaling = Scaling.fit(data)
     used = at_most(data, unseen if held_out else np.ones_like(unseen), scaling, MOST_STEPS)
-    logs = data.only(used)
+    logs = logs_among(data, used)
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
     at_states = actions_in_logs(policy, logs)
-    actions = at_states[: logs.steps]
+    wanted = at_states[: logs.steps].copy()
+    actions = at_states[: logs.steps] = within_moves(wanted, streams.last_actions(logs), logs)
     if isinstance(policy, Policy):
         own = policy.scaling
     else:
@@ -112,12 +125,14 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
         readings = readings._replace(fitted_q=fitted._replace(gain=float(fitted.gain + luck)))
     gain, value = combined(readings)
     taken = scaling.encode_actions(actions)
-    cause = hidden_cause(judge.simulator, judge.behaviour, policy, taken, gain.estimate)
-    verdict, doubts = judged(gain, readings, cause, logs.episodes, held_out)
+    cause = hidden_cause(judge, policy, taken, gain.estimate)
+    plant = PlantEvidence.of(data, readings, judge.identification)
+    verdict, doubts = judged(gain, readings, cause, plant, logs, held_out)
     spans = [_as_return(each, behaviour) for each in models]
     nearest = min((x.estimate for x in spans), key=lambda x: abs(x - value.estimate))
     found = Estimate(
         **asdict(value),
+        unit="step" if streams.is_stream(data) else "episode",
         behaviour=behaviour,
         gain=gain.estimate,
         gain_low=gain.low,
@@ -130,7 +145,8 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
         at_risk=readings.at_risk,
         models=Interval(nearest, min(x.low for x in spans), max(x.high for x in spans)),
         fitted_q=readings.fitted_q and _as_return(readings.fitted_q, behaviour),
-        notes=_horizon_notes(judge, readings.outliving, gain),
+        **plant._asdict(),
+        notes=_horizon_notes(judge, readings.outliving, gain) + _move_notes(wanted, actions),
         episodes=logs.episodes,
         steps=logs.steps,
         held_out=held_out,
@@ -145,6 +161,15 @@ def _horizon_notes(judge: Judge, outliving: float, gain: Interval) -> list[str]:
         "allow for twice as long."
     )
     return [note] if abs(outliving) > (gain.high - gain.low) / 20 else []
+
+
+def _move_notes(wanted: np.ndarray, actions: np.ndarray) -> list[str]:
+    share = flatten(wanted != actions).any(1).mean()
+    note = (
+        f"At {share:.1%} of the logged steps it asks for a larger move than is declared. The "
+        "estimate cuts such moves, so whatever runs it must cut them too."
+    )
+    return [note] if share else []
 
 
 def _as_return(reading: Reading, behaviour: float) -> Interval:

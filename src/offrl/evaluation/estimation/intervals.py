@@ -11,6 +11,8 @@ CONFIDENCE = 0.9
 NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
 SHARED_ERROR, UNUSUAL_ERROR = 0.07, 0.5
 """Of the gain: for the bias that all estimators share, and more if every action is unusual."""
+REGRESSION_ERROR = 0.15
+"""In place of that shared bias, for regressions on a plant's past, which nothing else checks."""
 ENDING_ERROR = 0.2
 """Of the return, if all episodes end at once. When one ends is the hardest thing to predict."""
 GAP_SHARE, RESAMPLING_FACTOR = 0.25, 1.5
@@ -53,6 +55,9 @@ class Readings(NamedTuple):
     """Of the horizon, what its episodes forgo by ending."""
     outliving: float = 0.0
     """Where the logs show no time limit, what it earns in twice their longest episode, beyond."""
+    shared_error: float = SHARED_ERROR
+    violations: tuple[float, ...] = ()
+    """For each declared limit, the share of its steps that break it."""
 
 
 def paired(own: np.ndarray, logged: np.ndarray, behaviour: float) -> Reading:
@@ -74,7 +79,7 @@ def combined(readings: Readings) -> tuple[Interval, Interval]:
     model = min(models, key=lambda each: abs(each.gain - gain))
     errors = [model.fit_error, model.start_error, (models[0].gain - models[-1].gain) / 2]
     errors += [
-        SHARED_ERROR * gain,
+        readings.shared_error * gain,
         UNUSUAL_ERROR * max(readings.unusual_share, readings.untried_share) * gain,
     ]
     errors += [ENDING_ERROR * readings.forgone_share * (readings.behaviour + gain)]

@@ -30,7 +30,7 @@ class Support:
     """What a model's state is kept under."""
 
     @classmethod
-    def fit(cls, data: Dataset, scaling: Scaling) -> "Support":
+    def fit(cls, data: Dataset, scaling: Scaling, is_process: bool) -> "Support":
         states = scaling.encode_observations(thinned(data.states, 2**25 // data.states[0].size))
         low, high = states.min(0), states.max(0)
         below, above = (
@@ -43,7 +43,9 @@ class Support:
         )
         changes = there - here if rows.size else 0 * states[:1]
         accumulates, ranges = abs(changes.mean(0)) > changes.std(0), np.stack([low, high])
-        return cls(Familiarity.fit(data, scaling), ranges, accumulates, low - below, high + above)
+        familiarity = Familiarity.fit(data, scaling)
+        familiarity = familiarity.of_process(data, scaling) if is_process else familiarity
+        return cls(familiarity, ranges, accumulates, low - below, high + above)
 
     def beyond(self, states: np.ndarray) -> np.ndarray:
         """Per row and column, whether it lies outside the logged range."""
