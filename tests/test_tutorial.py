@@ -26,9 +26,10 @@ def test_from_a_csv_to_a_running_policy(tmp_path):
                 finished = run_command(command, *arguments, cwd=tmp_path)
                 assert finished.returncode == 0, finished.stderr
                 said[command] = finished.stdout
-    assert "200: 0 terminated, 200 truncated" in said["inspect"]
-    assert re.search(r"Chose weighted-bc.*verdict +better", said["improve"], re.S), said["improve"]
-    assert "Better: the policy" in (tmp_path / "best" / "report.html").read_text()
+    assert re.search(r"independent variation +valve \d\d%", said["inspect"])
+    assert re.search(r"Chose weighted-bc.*per step.*temp <= 85", said["improve"], re.S)
+    assert "valve moves by at most 5" in (tmp_path / "best" / "report.html").read_text()
     assert re.search(r"verdict +better", said["estimate"]), said["estimate"]
-    assert "level, inflow" in said["export"]
-    assert float(said["python"]) == pytest.approx(50, abs=3)
+    assert "observation, applied, state" in said["export"]
+    shadow, on = map(float, re.findall(r"profit ([\d.]+)", said["python"].decode()))
+    assert (shadow, on) == pytest.approx((3.9, 3.9), abs=0.6)

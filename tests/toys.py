@@ -23,6 +23,7 @@ TINY = {
     "filtered-bc": {"hidden": (32, 32)},
     "weighted-bc": {"hidden": (32, 32)},
     "trust-ac": VALUE,
+    "plant-search": {"actor_hidden": (16,), "rollouts": 4, "rollout_length": 4, "tail_length": 4},
     "model-ac": VALUE | {"model_hidden": (32, 32), "rollouts": 16, "rollout_length": 4},
     **dict.fromkeys(("dt", "dc", "dt-learned-attention", "odt", "odc", "cdt", "bdt"), SEQUENCE),
     **dict.fromkeys(("dt-ae", "dt-cpc", "dt-e2e"), SEQUENCE | {"encoder_hidden": (16,)}),
@@ -219,3 +220,21 @@ def at_defaults(name, arrays, env):
     with tempfile.TemporaryDirectory() as out:
         policy = offrl.train(name, offrl.Dataset.from_arrays(**arrays), out=out, progress=False)
         return RunFolder(Path(out)).result() | offrl.evaluate(policy, env).to_dict()
+
+
+def delayed_arrays(steps, delay=4, set_point_steps=True, seed=0):
+    """A first-order lag of gain 1 after a dead time, under PI control. A higher level pays.
+
+    The columns are the level, a measured load and the set point.
+    """
+    random, level, load, aim, error = np.random.default_rng(seed), 0.0, 0.0, 0.0, 0.0
+    seen, sent = [], [0.0] * (delay + 1)
+    for _ in range(steps):
+        aim = random.uniform(-3, 3) if set_point_steps and random.random() < 0.025 else aim
+        seen.append([level, load, aim])
+        sent.append(sent[-1] + 0.4 * (aim - level - error) + 0.03 * (aim - level))
+        error = aim - level
+        level += 0.1 * (sent[-1 - delay] + load - level) + random.normal(0, 0.02)
+        load += random.normal(0, 0.1) - 0.02 * load
+    seen = np.array(seen)
+    return {"observations": seen, "actions": np.array(sent[-steps:]), "rewards": seen[:, 0]}

@@ -17,12 +17,13 @@ from offrl.algorithms import algorithm_names
 
 ON_THE_LEDGE = ("cql", "iql", "td3-bc", "weighted-bc", "trust-ac", "model-ac")
 VARIANTS = ("dc-hybrid", "dt-learned-attention", "odt", "bdt", "dt-ae", "dt-cpc", "dt-e2e")
+ELSEWHERE = ("plant-search",)  # on a plant
 
 
 def pytest_generate_tests(metafunc):
     is_ledge, takes_all = "alive" in metafunc.function.__name__, metafunc.config.option.every_task
     names = [x for x in algorithm_names() if takes_all or (x in ON_THE_LEDGE) == is_ledge]
-    names = [x for x in names if takes_all or x not in VARIANTS]
+    names = [x for x in names if takes_all or x not in VARIANTS + ELSEWHERE]
     metafunc.parametrize("name", [x for x in names if not (is_ledge and x == "bc")])
 
 

@@ -15,7 +15,7 @@ from offrl.evaluation.estimation.fitted_q import fitted_gains
 from offrl.evaluation.estimation.horizons import Horizon
 from offrl.evaluation.estimation.intervals import Reading, Readings, combined
 from offrl.evaluation.estimation.replaying import actions_in_logs
-from offrl.evaluation.estimation.verdicts import judged
+from offrl.evaluation.estimation.verdicts import PlantEvidence, judged
 from offrl.policy.functions import FunctionEpisodes
 
 
@@ -195,7 +195,9 @@ def test_the_declaration_is_stored_with_an_import(tmp_path):
 def test_the_verdict(models, fitted, more, verdict, reason):
     readings = Readings([Reading(x, 1, 1) for x in models], 0, 1, fitted and Reading(fitted, 1))
     readings = readings._replace(**more)
-    found, doubts = judged(combined(readings)[0], readings, HiddenCause(1, 0.2, False), 50, True)
+    evidence = HiddenCause(1, 0.2, False), PlantEvidence(False, {}, {}, {})
+    logs = offrl.Dataset.from_arrays(**tank_arrays(50))
+    found, doubts = judged(combined(readings)[0], readings, *evidence, logs, True)
     assert (found, reason in " ".join(map(" ".join, doubts))) == (verdict, True)
 
 
@@ -215,7 +217,9 @@ def test_a_function_sees_names_and_labels_and_a_class_starts_afresh_in_each_epis
     np.testing.assert_array_equal(found.T, [[0, 2] * 6, np.arange(12) + np.arange(12) % 4 + 1])
     for answer in (["d", 1], ["a"], ["a", np.nan], None, {"mode": "a"}):
         with pytest.raises(offrl.OffrlError, match=r"2 finite values \(mode, x2\). The logs have"):
-            FunctionEpisodes(lambda seen, x=answer: x, data, 1).act(data.states[:1], np.zeros(1))
+            FunctionEpisodes(lambda seen, x=answer: x, data, 1).act(
+                data.states[:1], np.zeros(1), None
+            )
 
 
 def test_a_study_with_no_environment_estimates_its_runs(tmp_path):

@@ -10,6 +10,7 @@ from toys import TINY, ledge_arrays, tank_arrays
 
 import offrl
 from offrl.algorithms import configure
+from offrl.data.identification import Findings
 from offrl.data.rewards import RewardScheme
 from offrl.evaluation.estimation.estimating import Estimate
 from offrl.evaluation.objective import Objective
@@ -31,7 +32,7 @@ def logs():
 
 def planned(data, minutes, cores):
     seconds = portfolio.training_seconds(data, minutes, cores)
-    first = portfolio.first_round(data, seconds)
+    first = portfolio.first_round(portfolio.suited_to(data, Findings(False, {})), seconds)
     spare = seconds - sum(each.cost for each in first)
     return first, portfolio.second_round(first[1:], spare, cores), seconds
 

@@ -107,7 +107,7 @@ def test_a_policy_for_an_endless_process_begins_afresh_by_itself(tank, tmp_path)
 
 def test_a_file_that_disagrees_is_not_written(tank, tmp_path, monkeypatch):
     (tmp_path / "policy.onnx").write_text("the offrl_policy in service")
-    monkeypatch.setattr(Graph, "without_state", lambda self, x: (x[:, :1] / 100, x[:, 0]))
+    monkeypatch.setattr(Graph, "__call__", lambda self, x: (x[:, :1] / 100, x[:, 0]))
     with pytest.raises(offrl.OffrlError, match="disagrees with the trained policy"):
         exported(tmp_path, "bc", tank)
     assert (tmp_path / "policy.onnx").read_text() == "the offrl_policy in service"

@@ -89,22 +89,23 @@ def column_names(data: "Dataset", kind: str) -> list[str]:
 
 def as_plant(data: "Dataset", disturbances: Any, limit: Any, max_move: Any) -> "Dataset":
     """With the disturbances and limits that a user names."""
+    from offrl.data.scaling import discrete_columns  # not above, since it imports `Dataset`
+
     if not any(
         np.size(np.array(x, object)) for x in (disturbances, limit, max_move) if x is not None
     ):
         return data
-    if data.has_frames:
-        raise OffrlError("Disturbances and limits are for observation columns, not for frames.")
+    if data.has_frames or data.is_bandit:
+        raise OffrlError(
+            "Disturbances and limits need observation columns, and episodes of several steps."
+        )
     seen, taken = (column_names(data, kind) for kind in KINDS)
-    declared = Declarations.parsed(seen, taken, disturbances, limit, max_move)
+    declared = Declarations.parsed(
+        seen, taken, disturbances, limit, max_move, discrete_columns(data)
+    )
     labelled = {*data.schema.categories("observation"), *(x.column for x in data.schema.masks)}
     for each in (x for x in declared.limits if x.column in labelled):
         raise OffrlError(f"The limit {each.text!r} needs a measurement, but that is a category.")
-    for column, _ in declared.max_moves:
-        values = values_of(data, "action")[:, column]
-        is_switch = len(np.unique(values)) == 2 and (values == 0).any() and not (values % 1).any()
-        if data.discrete or column in data.schema.categories("action") or is_switch:
-            raise OffrlError(f"{taken[column]!r} is a choice, so it can have no largest move.")
     return replace(data, origin=replace(data.origin, declared=declared))
 
 

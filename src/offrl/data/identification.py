@@ -110,7 +110,8 @@ class Identification:
         is_action, ages, _ = self._terms
         whole, own = self._left(ages < np.inf), is_action & (ages <= 0)
         earlier = (self._left(~is_action | own) - whole).sum()
-        chance = len(whole) * (is_action & ~own).sum() * np.log(len(self._table)) / len(self._table)
+        terms = len(whole) * (is_action & ~own).sum()
+        chance = _by_chance(terms) / (len(self._table) - len(ages))
         return bool(earlier > chance + (self._left(ages >= 0) - whole).sum() / 2)
 
     @property
@@ -137,20 +138,15 @@ class Identification:
     def _variations(self) -> np.ndarray:
         """Per output, the share of its moves' variance that nothing else in the logs explains.
 
-        A set point's changes count as variation. Steps at a limit of the action do not.
+        A set point's changes count as variation.
         """
-        memory, table, (_, _, is_set_point) = self._memory, self._table, self._terms
-        moves = memory.width + np.arange(len(memory.reach))
-        before, found = memory.last(table), []
-        for output, move in enumerate(moves):
-            others = np.setdiff1d(np.flatnonzero(~is_set_point), move)
-            edge = np.maximum(abs(before[:, output]), abs(before[:, output] + table[:, move]))
-            size = abs(table[:, move])
-            is_free = (edge < 0.999) & (size < 0.999 * size.max(initial=0))
-            is_free |= is_free.sum() < ROWS_PER_TERM * len(others) / 2
-            covariance = self._covariance if is_free.all() else np.cov(table[is_free].T)
-            left = _unexplained(covariance, others, np.array([move]))[0]
-            found.append(min(left / (covariance[move, move] or np.inf), 1))
+        memory, found = self._memory, []
+        moves, known = memory.width + np.arange(len(memory.reach)), np.flatnonzero(~self._terms[2])
+        for move, reach in zip(moves, memory.reach, strict=True):
+            # The indicators of one choice would explain each other.
+            others = np.setdiff1d(known, move if reach else moves[np.equal(memory.reach, 0)])
+            left = _unexplained(self._covariance, others, np.array([move]))[0]
+            found.append(min(left / (self._covariance[move, move] or np.inf), 1))
         return np.array(found)
 
     def findings(self) -> Findings:
@@ -179,10 +175,8 @@ class Identification:
         whole, moved = self._left(signals >= 0), np.zeros(len(inputs), bool)
         for _ in inputs:
             causes = (signals >= memory.inputs) | np.isin(signals, inputs[moved])
-            evidence = len(self._table) * (self._left(~causes) - whole)
-            if not (
-                found := ~moved & (evidence > 1.2 * scipy.stats.chi2.isf(CHANCE, causes.sum()))
-            ).any():
+            evidence = (len(self._table) - len(signals)) * (self._left(~causes) - whole)
+            if not (found := ~moved & (evidence > _by_chance(causes.sum()))).any():
                 break
             moved |= found
         unmoved = [*inputs[~moved], *set_points(self.data, self.scaling)] if moved.any() else []
@@ -200,6 +194,11 @@ def too_little_variation(shares: Mapping[str, float]) -> str:
     )
 
 
+def _by_chance(terms: int) -> float:
+    """The most that so many useless terms lower the log variance, times the number of rows."""
+    return 1.2 * scipy.stats.chi2.isf(CHANCE, terms)
+
+
 def _unexplained(covariance: np.ndarray, known: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     among, cross = covariance[np.ix_(known, known)], covariance[np.ix_(known, wanted)]
     ridge, variances = np.diag(1e-9 * among.diagonal() + 1e-14), covariance[wanted, wanted]
@@ -215,20 +214,25 @@ def set_points(data: Dataset, scaling: Scaling) -> np.ndarray:
     rows = thinned(np.flatnonzero(streams.follows(data)), 20_000)
     if not rows.size:
         return rows
-    here, before = (flatten(data.observations)[x][:, scaling.columns] for x in (rows, rows - 1))
-    is_held = (here == before).mean(0) >= HELD_SHARE
-    others = here[
-        :, ~scaling.is_label & ~np.isin(scaling.columns, data.origin.declared.disturbances)
-    ]
-
-    def is_tracked(values: np.ndarray) -> bool:
-        misses = np.square(others - values[:, None]).mean(0)
-        is_livelier = (np.diff(others, axis=0) != 0).sum(0) > (np.diff(values) != 0).sum()
-        return bool((is_livelier & (misses < TRACKED_SHARE * others.var(0))).any())
-
-    return np.array(
-        [n for n in np.flatnonzero(is_held & ~scaling.is_label) if is_tracked(here[:, n])], int
+    seen = flatten(data.observations)
+    here, before = (seen[x][:, scaling.columns] for x in (rows, rows - 1))
+    kept = (here == before).mean(0)
+    is_held, is_free = (
+        kept >= HELD_SHARE,
+        ~np.isin(scaling.columns, data.origin.declared.disturbances),
     )
+
+    def is_tracked(place: np.integer) -> bool:
+        others = scaling.columns[is_free & ~scaling.is_label & (kept < kept[place])]
+        later = [
+            seen[np.minimum(rows + lag, data.steps - 1)][:, others] for lag in (0, *TREND_STEPS)
+        ]
+        misses = np.square(np.subtract(later, here[:, [place]])).mean(1)
+        return bool(
+            (misses < TRACKED_SHARE * np.maximum(later[0].var(0), here[:, place].var())).any()
+        )
+
+    return np.array([n for n in np.flatnonzero(is_held & ~scaling.is_label) if is_tracked(n)], int)
 
 
 def replayed(data: Dataset, scaling: Scaling) -> np.ndarray:

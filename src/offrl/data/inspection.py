@@ -90,7 +90,9 @@ def inspected(data: Dataset) -> dict[str, Any]:
     except OffrlError:  # the warnings say what is wrong
         return summary | plant
     findings, warnings = found.findings(), summary["warnings"]
-    if findings.unexcited and not any(x.startswith("Too little variety") for x in warnings):
+    if findings.unexcited and (
+        findings.is_process or not any("little variety" in x for x in warnings)
+    ):
         shares = {taken[n]: share for n, share in findings.unexcited.items()}
         warnings.append(f"{too_little_variation(shares)} {EXCITATION}")
     return (
@@ -146,6 +148,9 @@ def _findings(data: Dataset) -> Iterator[str]:
     if not (data.has_frames or data.is_bandit):
         yield from faults.unflagged_resets(measured)
         yield from faults.stuck_sensors(measured)
+    for text, share in (logged_violations(data) | logged_excesses(data)).items():
+        if share > 0.5:
+            yield f"The logs break the limit {text!r} in {share:.0%} of steps. Check its units."
     if data.schema.has_rewards:  # without them, copying is all that is wanted
         yield from faults.uniform_actions(data)
     if data.is_unordered:

@@ -52,7 +52,13 @@ class Declarations:
 
     @classmethod
     def parsed(
-        cls, seen: Sequence[str], taken: Sequence[str], disturbances: Any, limit: Any, max_move: Any
+        cls,
+        seen: Sequence[str],
+        taken: Sequence[str],
+        disturbances: Any,
+        limit: Any,
+        max_move: Any,
+        choices: Sequence[int] = (),
     ) -> "Declarations":
         """From the user's words. `seen` and `taken` name the observation and action columns."""
         moved = {_column(name, seen, "disturbance") for name in _items(disturbances, ",")}
@@ -65,7 +71,9 @@ class Declarations:
                 raise OffrlError(
                     f"No policy can keep {each.text!r}, since that column is a disturbance."
                 )
-        return cls(tuple(sorted(moved)), tuple(limits.values()), _max_moves(max_move, taken))
+        return cls(
+            tuple(sorted(moved)), tuple(limits.values()), _max_moves(max_move, taken, choices)
+        )
 
     def broken(self, observations: np.ndarray) -> np.ndarray:
         """By flat row and limit."""
@@ -134,8 +142,10 @@ def _limit(text: str, seen: Sequence[str], taken: Sequence[str]) -> Limit:
     return Limit(text, _column(terms[place], seen, "limit"), low, high)
 
 
-def _max_moves(given: Any, taken: Sequence[str]) -> tuple[tuple[int, float], ...]:
-    """A number with no name holds for every action."""
+def _max_moves(
+    given: Any, taken: Sequence[str], choices: Sequence[int]
+) -> tuple[tuple[int, float], ...]:
+    """A number with no name holds for every action that is not among the `choices`."""
     is_named = isinstance(given, Mapping)
     pairs = (
         given.items()
@@ -146,9 +156,10 @@ def _max_moves(given: Any, taken: Sequence[str]) -> tuple[tuple[int, float], ...
     for name, text in pairs:
         if (size := _number(text)) is None or size <= 0:
             raise OffrlError(f"A largest move is above 0, as in --max-move valve=5, not {text!r}.")
-        for column in (
-            [_column(str(name), taken, "largest move")] if name != "" else range(len(taken))
-        ):
+        movable = [n for n in range(len(taken)) if n not in choices]
+        for column in [_column(str(name), taken, "largest move")] if name != "" else movable or [0]:
+            if column in choices:
+                raise OffrlError(f"{taken[column]!r} is a choice, so it can have no largest move.")
             if found.setdefault(column, size) != size:
                 raise OffrlError(f"The largest move of {taken[column]!r} is given twice.")
     return tuple(sorted(found.items()))

@@ -5,12 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from offrl.data.boundaries import offsets_of
-from offrl.data.columns import flatten
+from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import UNKNOWN, Dataset
 from offrl.data.rows import link
 
 PIECE_STEPS = 200
 LONGEST_UNCUT, LONGEST_DECLARED = 1000, 10_000
+FEWEST_STRETCHES, SHORTEST_STRETCH = 8, 100
 SHORTEST_WINDOW, LONGEST_WINDOW, WINDOWS = 200, 1000, 10
 
 
@@ -32,12 +33,27 @@ def is_stream(data: Dataset) -> bool:
 
 
 def as_stream(data: Dataset) -> Dataset:
-    """In pieces, as `import` would cut it, if it is a few long stretches that never end."""
-    ends = np.append(data.timesteps[1:] == 0, True)
-    is_cut = data.origin.endless or data.terminals.any() or data.has_frames
-    if is_cut or not is_endless(ends, data.episodes > 1):
+    """In pieces, if it is a few long stretches, or ones that each go on where the last stopped."""
+    origin, ends = data.origin, np.append(data.timesteps[1:] == 0, True)
+    if origin.endless or origin.env or origin.targets or data.terminals.any() or data.has_frames:
+        return data
+    if not (is_endless(ends, data.episodes > 1) or _resumes(data)):
         return data
     return _cut(data, ends | piece_ends(ends, PIECE_STEPS))
+
+
+def _resumes(data: Dataset) -> bool:
+    """Whether no slow column jumps between episodes, as after a historian's short dropouts."""
+    if data.episodes < FEWEST_STRETCHES or data.steps < SHORTEST_STRETCH * data.episodes:
+        return False
+    seen, lasts, firsts = flatten(data.observations), data.last_rows[:-1], data.offsets[1:-1]
+    rows = thinned(np.flatnonzero(data.timesteps), 2000)
+    others = np.random.default_rng(0).choice(firsts, len(rows))
+    pairs = (rows - 1, rows), (lasts, firsts), (np.resize(lasts, len(rows)), others)
+    pace, jump, chance = (np.median(abs(seen[a] - seen[b]), 0) for a, b in pairs)
+    is_slow = pace < chance / 5
+    is_slow[list(data.origin.declared.disturbances)] = False
+    return bool(is_slow.any() and (jump < chance / 2)[is_slow].all())
 
 
 def in_windows(data: Dataset, steps: int) -> Dataset:

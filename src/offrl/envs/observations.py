@@ -100,7 +100,7 @@ def _coded(values: np.ndarray, layout: Layout) -> np.ndarray:
                 f"{column_name(layout.origin, category.column)} or the code of another. Give the "
                 "observation as a list or a dict, which hold labels."
             )
-        cells[category.column] = cell if is_code else code
+        cells[category.column] = cell if is_code or cell != cell else code
     return _numbers(cells, layout.origin).reshape(values.shape)
 
 

@@ -74,5 +74,5 @@ def choose(merits: Mapping[str, Merit]) -> tuple[str, str]:
             "and its risk are taken off."
         )
     if len(merits) == 1:
-        return CLONE, "No other candidate was trained."
+        return CLONE, "No other candidate was trained. If time ran out, give more --minutes."
     return CLONE, "No other candidate is clearly ahead of this clone of the better episodes."

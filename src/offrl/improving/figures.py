@@ -16,10 +16,10 @@ TIME_BINS, DOTS = 25, 1500
 
 
 def gain(found: Estimate) -> Figure:
-    figure = Figure((WIDTH, 1.7), layout="constrained")
+    figure = Figure((WIDTH, 1.0 if found.is_process else 1.7), layout="constrained")
     axes, rows = figure.subplots(), {"The estimate": (found.gain, found.gain_low, found.gain_high)}
     for name, part in (("Learned models alone", found.models), ("Fitted Q alone", found.fitted_q)):
-        if part:
+        if part and not found.is_process:
             rows[name] = tuple(np.subtract([part.estimate, part.low, part.high], found.behaviour))
     for position, (value, low, high) in enumerate(rows.values()):
         draw_interval(axes, position, value, (low, high), LOGS if position else POLICY)

@@ -78,13 +78,13 @@ PORTFOLIO = (
     Candidate("bc", "bc", "A clone of all episodes", 5),
 )
 SEARCHES = (
-    Candidate("plant-search", "plant-search", "Optimised in models of the plant", 55, credit=0.8),
+    Candidate("plant-search", "plant-search", "Optimised in models of the plant", 80, credit=0.8),
     Candidate(
         *(
             "plant-search-cautious",
             "plant-search",
             "The same, further from the limits, with gentler moves",
-            55,
+            80,
         ),
         settings={"drift": 2.0, "gain_error": 0.35, "move_cost": 0.06},
         credit=0.8,
@@ -127,7 +127,7 @@ def suited_to(data: Dataset, found: Findings) -> list[Candidate]:
         each
         for each in (*PORTFOLIO[:3], *SEARCHES[: bool(data.origin.declared.limits)], *PORTFOLIO[3:])
         if not data.discrete or "discrete" in algorithm_type(each.algorithm).takes
-        if not (data.is_bandit and each.algorithm in ("model-ac", "plant-search"))  # no dynamics
+        if not (data.is_bandit and each.algorithm == "model-ac")  # it has no dynamics to learn
         if not (data.can_end_early and each.name == "model-ac-bold")  # rough models miss a fall
     ]
 

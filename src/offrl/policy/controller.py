@@ -67,7 +67,7 @@ class Controller:
     @cached_property
     def plant(self) -> Remembering | None:
         about = self.policy.about
-        given = self.policy.scaling, about.layout.origin.declared, self.xp
+        given = self.policy.scaling, about.layout.origin, self.xp
         return Remembering(about.spec.memory, *given) if about.spec.memory else None
 
     def step(
@@ -160,7 +160,9 @@ class Controller:
         if self.needs_rewards:
             is_heeded = abs(about.reward.as_logged(reward)) < self._largest_reward
             scores.append(xp.where(is_heeded | (state.steps == 1), 0.0, BROKEN)[:, None])
-        if state.past:
+        if self.plant and state.past:
+            is_move = np.greater([self.plant.memory.reach], 0).astype("f")
+            scores.append(0.98 * abs(self.plant.memory.last(state.past.rows)) * is_move)
             scores.append(xp.where(state.past.has_fault, BROKEN, 0.0)[:, None])
         if length > 1:
             scores.append(xp.where(abs(history.actions) < 2, 0.0, BROKEN).max(2))

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offrl.data.dataset import Origin
 from offrl.data.memory import Memory
-from offrl.data.plant import Declarations
 from offrl.data.scaling import Scaling
 
 ABSURD_WIDTHS = 10
-"""An applied action this many widths of the logged range beyond it is a fault."""
-ROUNDING = 4 * float(np.finfo(np.float32).eps)
+"""An applied action this many widths of the logged range beyond twice its middle is a fault."""
+FURTHEST = 3.0
 
 
 class Past(NamedTuple):
@@ -32,7 +32,7 @@ class Remembering:
 
     memory: Memory
     scaling: Scaling
-    declared: Declarations
+    origin: Origin
     xp: Any
 
     def start(self, count: int) -> Past:
@@ -51,14 +51,13 @@ class Remembering:
         """`seen` is in the networks' units. A faulty reading keeps its last value."""
         memory, xp, has_begun = self.memory, self.xp, past.has_begun[:, None]
         own = xp.where(has_begun, past.action, np.array([memory.resting], self._kind))
-        middle, half = self._range
-        is_sound = abs(applied - middle) <= (2 * ABSURD_WIDTHS + 1) * xp.where(
-            half > 0, half, np.inf
-        )
-        applied, is_absurd = xp.where(is_sound, applied, own), ~is_sound & (abs(applied) > 0)
+        is_sound = self._is_sound(applied)
+        applied, is_absurd = xp.where(is_sound, applied, own), ~is_sound & (abs(applied) >= 0)
         faults = self.faults(observation)
         seen = xp.where(faults[:, self.scaling.columns], past.rows[:, : memory.inputs], seen)
-        rows = memory.advanced(past.rows, seen, self.encoded(applied), xp).astype("f")
+        rows = memory.advanced(
+            past.rows, seen, self.encoded(applied).clip(-FURTHEST, FURTHEST), xp
+        ).astype("f")
         rows = xp.where(has_begun | (np.arange(memory.width) < len(memory.paces))[None], rows, 0)
         has_fault = xp.where(xp.concatenate([faults, is_absurd], 1), 1.0, 0.0).max(1) > 0
         return Past(rows, applied, past.has_begun | True, has_fault)
@@ -83,6 +82,17 @@ class Remembering:
             self.xp.where(is_chosen, 1.0, self.scaling.discrete - 1.0),
         )
 
+    def _is_sound(self, applied: Any) -> Any:
+        """Generously, since an operator may well shut a valve that the logs never shut."""
+        (middle, half), options = self._range, self.scaling.options
+        limits = np.array(self.origin.action_limits or 0, self._kind, ndmin=2)
+        largest = np.maximum(2 * abs(middle) + 2 * ABSURD_WIDTHS * half, abs(limits).max(0))
+        is_sound = abs(applied) <= largest
+        for column, codes in options.items():
+            misses = abs(applied[:, column : column + 1] - codes[None].astype(self._kind))
+            is_sound &= (np.arange(middle.size) != column)[None] | (misses.min(1) == 0)[:, None]
+        return is_sound
+
     @property
     def _kind(self) -> Any:
         return np.float64 if self.xp is np else np.float32
@@ -97,12 +107,16 @@ class Remembering:
 
     @cached_property
     def _largest_moves(self) -> np.ndarray:
-        """A little less than those declared, so that single precision cannot round past them."""
+        """A little less than those declared, so that rounding cannot go past them."""
         (middle, half), declared = (
             self._range,
-            self.declared.largest_moves(len(self.memory.resting)),
+            self.origin.declared.largest_moves(len(self.memory.resting)),
         )
         own = np.zeros(len(declared))
         own[self.scaling.outputs[0]] = self.memory.reach
         most = np.minimum(np.where(own > 0, own * half, 1e30), declared)
-        return (most - ROUNDING * (abs(middle) + 3 * half + most)).clip(0).astype(self._kind)
+        eps = max(
+            np.finfo(x).eps for x in (self._kind, np.result_type(self.scaling.action_low, "f"))
+        )
+        largest = 2 * abs(middle) + 2 * ABSURD_WIDTHS * half + most
+        return (most - eps * largest).clip(0).astype(self._kind)

@@ -49,11 +49,11 @@ def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
     if algorithm.needs_rewards:
         data.require_rewards(name)
     if algorithm.remembers(data) and (
-        data.has_frames or algorithm.conditioning not in (None, "return")
+        data.has_frames or data.is_bandit or algorithm.conditioning not in (None, "return")
     ):
         raise OffrlError(
             f"Limits, disturbances and lookback do not go with {name} on this data. They are for "
-            "observation columns, and for methods that follow no goal or example."
+            "observation columns, several steps in a row, and methods that follow no example."
         )
     if algorithm.needs_episodes or algorithm.remembers(data):
         data.require_episodes(name)

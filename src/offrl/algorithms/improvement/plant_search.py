@@ -116,12 +116,12 @@ class PlantSearch(Improver):
 
     takes: ClassVar = ("discrete",)
     keeps_limits: ClassVar = True
-    presets: ClassVar = {"steps": by_preset(6000), "lookback": by_preset("auto")}
+    presets: ClassVar = {"steps": by_preset(8000), "lookback": by_preset("auto")}
 
     actor_hidden: shared.ActorHidden = (48, 48)
     cloning_rate: shared.CloningRate = 3e-3
     actor_rate: shared.ActorRate = 3e-3
-    cloning_share: shared.OwnCloningShare = 0.25
+    cloning_share: shared.OwnCloningShare = 0.2
     return_temperature: shared.ReturnTemperature = 0.05
     rollouts: Count = 32
     """Rollouts per update."""

@@ -122,7 +122,7 @@ class TrustAC(Improver):
     target_rate: shared.TargetRate = 0.04
     hazard: shared.Hazard = 5.0
     lookahead: Count = 2
-    """Rewards summed before the target critics take over; with a lookback, 2.5 times its actions."""
+    """Rewards summed before the target critics take over. A plant's lookback may raise it."""
     step_size: NonNegative = 2.0
     """How far actions move, in units of the logs' action noise, if the critics fully agree."""
 

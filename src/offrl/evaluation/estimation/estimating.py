@@ -98,9 +98,11 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
             "load_dataset."
         )
     data = policy.fitted(data) if isinstance(policy, Policy) else data
-    data = streams.as_stream(data)
+    given, data = data, streams.as_stream(data)
     require_estimable(data)
-    unseen = ~policy.has_seen(data) if isinstance(policy, Policy) else np.ones(data.episodes, bool)
+    unseen = np.ones(data.episodes, bool)
+    if isinstance(policy, Policy):
+        unseen = ~given.per_row(policy.has_seen(given))[data.last_rows]
     held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES or unseen.all())
     scaling = Scaling.fit(data)
     used = at_most(data, unseen if held_out else np.ones_like(unseen), scaling, MOST_STEPS)

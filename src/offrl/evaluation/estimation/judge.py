@@ -39,8 +39,9 @@ PLAYED_NUMBERS = 2**21
 MOST_UPDATES, MOST_CRITIC_UPDATES = 8000, 5000
 LOST_IF_FAR, LOST_IF_BEYOND, FAR = 0.05, 0.08, 1.5
 """The chance, for the interval, that a step outside the logs spoils the rest of its episode."""
-WARM_UP_SHARE, SPOILED_STEPS = 0.25, 50
+SPOILED_STEPS = 50
 """A process that goes on is taken to recover from such a step within that many."""
+WARM_UP_SHARE = 0.2
 EXACT_MODELS, LEAST_VARIETY, SAMPLED_STEPS = 0.02, 0.1, 2048
 
 
@@ -98,9 +99,11 @@ class Judge:
         episodes = np.random.default_rng(0).permutation(whole)[:count]
         repeated = np.tile(episodes, -(-count // len(episodes)))
         starts = simulator.starts(repeated)
-        longer = simulator.play(policy, starts.earlier(self._warm_up, logs.steps)).after(
-            self._warm_up
-        )
+        longer, logged = simulator.play(policy, starts), logs.returns[episodes]
+        if streams.is_stream(logs):
+            rows = (starts.rows + np.arange(len(longer.alive))[:, None]) % logs.steps
+            longer = longer._replace(alive=_settled(streams.ages(logs)[rows]))
+            logged = (longer.alive * logs.rewards[rows]).sum(0)[: len(episodes)]
         played = longer.first(horizon.steps if horizon.is_open else len(longer.alive))
         by_level = played.returns.reshape(
             len(worlds.error_levels), worlds.count, -1, len(episodes)
@@ -111,7 +114,7 @@ class Judge:
         distances, beyond = self._outside(played)
         hazards = LOST_IF_FAR * (distances > FAR) + LOST_IF_BEYOND * beyond
         readings = Readings(
-            models=[paired(each, logs.returns[episodes], mean) for each in by_level],
+            models=[paired(each, logged, mean) for each in by_level],
             behaviour=mean,
             behaviour_error=float(sem(self.returns)) if len(self.returns) > 1 else abs(mean),
             unfamiliar_share=float(np.average(distances > 1, weights=played.alive)),
@@ -120,7 +123,7 @@ class Judge:
             forgone_share=float(forgone),
             outliving=outliving,
             shared_error=REGRESSION_ERROR if self.identification.is_process else SHARED_ERROR,
-            violations=self._violations(played, starts.rows[: played.alive.shape[1]]),
+            violations=self._violations(played),
         )
         if isinstance(worlds, NetworkWorlds):
             noise = float(worlds.ensemble.noise_shares.mean())
@@ -128,13 +131,6 @@ class Judge:
                 noise_share=noise, unusual_share=_unusual_share(worlds, played)
             )
         return Plays(readings, played, (distances > 1) | beyond, int(episodes[0]))
-
-    @property
-    def _warm_up(self) -> int:
-        """Steps that do not count, lest a policy seem to gain by using up what the plant stores."""
-        return streams.is_stream(self.simulator.logs) * int(
-            WARM_UP_SHARE * self.simulator.horizon.steps
-        )
 
     def fitted_q(self, actions: np.ndarray) -> Reading | None:
         """The gain over the episodes that it is fitted to. `actions` are at all their `states`."""
@@ -170,20 +166,29 @@ class Judge:
         differs = (abs(played.actions - logged[0]) > 1e-3)[..., np.ptp(logged, axis=0) == 0]
         return float(np.average(differs.any(2), weights=played.alive))
 
-    def _violations(self, played: Trajectories, rows: np.ndarray) -> tuple[float, ...]:
-        """For each limit, the share of the steps that break it. `rows` are where they start."""
+    def _violations(self, played: Trajectories) -> tuple[float, ...]:
+        """For each limit, the share of the steps that break it."""
         logs, scaling, weights = self.simulator.logs, self.simulator.scaling, played.alive
         if not (limits := logs.origin.declared.limits):
             return ()
-        if streams.is_stream(logs):  # at a gap in the logs, the disturbances jump
-            ages = streams.ages(logs)[(rows + np.arange(len(weights))[:, None]) % logs.steps]
-            weights = weights * (ages >= min(self._warm_up, ages.max()) // 2)
         states = np.concatenate(played.states[:-1])
         seen = scaling.decode_observations(states, flatten(logs.states)[np.zeros(len(states), int)])
         return tuple(
             float(np.average(x.is_broken(seen[:, x.column]), weights=weights.ravel()))
             for x in limits
         )
+
+
+def _settled(ages: np.ndarray) -> np.ndarray:
+    """The weights of a stream's steps, by step and window, from those steps' `ages` in the logs.
+
+    A warm-up does not count, lest a policy seem to gain by using up what the plant has stored.
+    Nor do the steps after a gap in the logs, where the disturbances jump.
+    """
+    warm_up = int(WARM_UP_SHARE * len(ages))
+    counts = ages >= np.minimum(warm_up, ages[warm_up:].max(0)) // 2
+    counts[:warm_up] = False
+    return counts / counts.mean(0)
 
 
 def logs_among(data: Dataset, episodes: np.ndarray) -> Dataset:

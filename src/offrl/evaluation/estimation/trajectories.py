@@ -16,10 +16,6 @@ class Starts(NamedTuple):
     error_levels: np.ndarray
     """How much of the models' own error is added, beside the plant's noise."""
 
-    def earlier(self, steps: int, logged_steps: int) -> "Starts":
-        rows, luck = (self.rows - steps) % logged_steps, (self.luck - steps) % logged_steps
-        return self._replace(rows=rows, luck=luck, horizons=self.horizons + steps)
-
 
 class Branch(NamedTuple):
     """The first step takes the logged action, with a luck of its own in some `columns`."""
@@ -38,14 +34,11 @@ class Trajectories(NamedTuple):
     """In the networks' units too."""
     rewards: np.ndarray
     alive: np.ndarray
-    """The chance that the step is reached."""
+    """The chance that the step is reached or, in a stream, its weight."""
 
     @property
     def returns(self) -> np.ndarray:
         return (self.alive * self.rewards).sum(0)
-
-    def after(self, steps: int) -> "Trajectories":
-        return Trajectories(*(x[steps:] for x in self))
 
     def first(self, steps: int) -> "Trajectories":
         return Trajectories(self.states[: steps + 1], *(x[:steps] for x in self[1:]))
