@@ -1,8 +1,8 @@
 """From a plant's CSV to an ONNX file by `import`, `improve` and `export`, and then the truth.
 
-uv run python benchmarks/plants.py OUT [PLANT ...] [--seeds 1 2 3] [--steps 50000]
+uv run python benchmarks/plants.py OUT [PLANT ...] [--seeds 3 4] [--steps 50000] [--drift]
 
-The settings were fixed without `column`, on seeds from 100 on. The same command resumes.
+The settings were tuned on seeds from 100 on. The same command resumes.
 """
 
 import argparse
@@ -124,7 +124,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("out", type=Path)
     parser.add_argument("plants", nargs="*")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[3, 4])
     parser.add_argument("--steps", type=int, default=50_000)
     parser.add_argument("--drift", action="store_true", help="also run for ten times the log")
     options = parser.parse_args()

@@ -80,13 +80,11 @@ PORTFOLIO = (
 SEARCHES = (
     Candidate("plant-search", "plant-search", "Optimised in models of the plant", 80, credit=0.8),
     Candidate(
-        *(
-            "plant-search-cautious",
-            "plant-search",
-            "The same, further from the limits, with gentler moves",
-            80,
-        ),
-        settings={"drift": 2.0, "gain_error": 0.35, "move_cost": 0.06},
+        "plant-search-cautious",
+        "plant-search",
+        "The same, further from the limits, with gentler moves",
+        80,
+        settings={"reserve": 0.5, "drift": 2.0, "gain_error": 0.35, "move_cost": 0.06},
         credit=0.8,
     ),
 )

@@ -45,11 +45,14 @@ class PlantModel(eqx.Module):
     def mean_change(self, rows: Array, taken: Array) -> Array:
         return self.terms(rows, taken) @ self.weights.mean(0)
 
-    def with_gains(self, gains: np.ndarray) -> "PlantModel":
-        """Each member's actions have that many times their effect."""
-        is_action = _signals(self.memory) >= self.memory.inputs
-        is_action = np.pad(is_action, (0, self.factors.shape[2]))
-        factors = np.where(is_action[:, None], gains[:, None, None], 1)
+    def with_gain_errors(self, largest: float) -> "PlantModel":
+        """In each member, each action's effect on each input is off by up to this share."""
+        memory, signals = self.memory, np.pad(_signals(self.memory), (0, self.factors.shape[2]))
+        levels = np.linspace(-largest, largest, MEMBERS)[:, None, None]
+        errors = np.random.default_rng(0).permuted(
+            levels * np.ones((len(memory.paces), memory.inputs)), axis=0
+        )
+        factors = 1 + errors[:, signals] * (signals >= memory.inputs)[:, None]
         return eqx.tree_at(lambda x: x.weights, self, self.weights * factors.astype("f"))
 
     def advanced(

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "3f296d3f"
+SHIPPED_METHODS = "b8c321ab"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -17,7 +17,7 @@ import scipy
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from offrl.algorithms import shared
-from offrl.algorithms.base import Count, Inside, Metrics, NonNegative, Phase, Spec
+from offrl.algorithms.base import BelowOne, Count, Inside, Metrics, NonNegative, Phase, Spec
 from offrl.algorithms.improvement.base import Improver
 from offrl.algorithms.learner import Learner, Optimiser, rate_schedule
 from offrl.algorithms.presets import by_preset
@@ -120,17 +120,19 @@ class PlantSearch(Improver):
 
     actor_hidden: shared.ActorHidden = (48, 48)
     cloning_rate: shared.CloningRate = 3e-3
-    actor_rate: shared.ActorRate = 3e-3
+    actor_rate: shared.ActorRate = 5e-3
     cloning_share: shared.OwnCloningShare = 0.2
     return_temperature: shared.ReturnTemperature = 0.05
-    rollouts: Count = 32
+    rollouts: Count = 16
     """Rollouts per update."""
     rollout_length: Count = 64
     """The steps of a rollout whose actions get a gradient."""
-    tail_length: Count = 96
+    tail_length: Count = 176
     """Further steps that show what those led to; at least 3 times the actions' lookback."""
     allowed: Inside = 2e-5
     """The share of steps in the models that may break a limit."""
+    reserve: BelowOne = 0.35
+    """The share of each margin that is kept for the models' errors, and so counts as beyond."""
     limit_cost: NonNegative = 0.2
     """What a step costs one width of the noise beyond a margin, in deviations of the reward."""
     drift: NonNegative = 1.0
@@ -139,7 +141,7 @@ class PlantSearch(Improver):
     """Noise in its disturbances, in units of their usual change."""
     weight_decay: shared.WeightDecay = 0.2
     gain_error: NonNegative = 0.2
-    """The policy must cope with actions whose effect is this much larger or smaller."""
+    """The policy must cope with actions whose effects are this much larger or smaller."""
     move_cost: NonNegative = 0.015
     """What the largest move costs, in standard deviations of the reward."""
     hazard: NonNegative = 10.0
@@ -170,7 +172,6 @@ class PlantSearch(Improver):
         taken = taken_in(data, scaling)
         centre, unit = rewards[usable].mean(), rewards[usable].std() or 1.0
         model, residuals, noise = fit_plant(data, taken, (rewards - centre) / unit, usable, 0)
-        gains = 1 + self.gain_error * np.linspace(-1, 1, MEMBERS)
         seen = data.observations[usable, : memory.inputs]
         limits = np.outer([-NEVER, NEVER], np.ones(memory.inputs))
         for each in data.origin.declared.limits:
@@ -195,7 +196,7 @@ class PlantSearch(Improver):
             np.maximum(noise[:-1], LEAST_WIDTH),
         )
         placed: Any = map(jnp.asarray, arrays)
-        return World._make([model.with_gains(gains), *placed, float(-forfeit)])
+        return World._make([model.with_gain_errors(self.gain_error), *placed, float(-forfeit)])
 
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         assert spec.memory is not None
@@ -271,7 +272,8 @@ class PlantSearch(Improver):
         costs += self.hazard * jnp.square(jax.nn.relu(beyond(world.ranges)))
         earned = rewards + world.ending * jax.nn.sigmoid(endings) - wear
         is_settled = ages >= jnp.minimum(SETTLING_STEPS, ages.max() // 4)
-        broken = jax.nn.sigmoid(4 * excess).mean(0, where=is_settled[:, None, None])
+        broken = jax.nn.sigmoid(4 * (excess + self.reserve * state.margins[None]))
+        broken = broken.mean(0, where=is_settled[:, None, None])
         return (costs.sum((1, 2)) - earned).mean(), (reached, broken, rewards.mean())
 
     def starts(self, earlier: Rollouts, batch: Examples, key: PRNGKeyArray) -> Rollouts:
