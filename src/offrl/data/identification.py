@@ -66,12 +66,22 @@ class Identification:
 
     @cached_property
     def _memory(self) -> Memory:
-        return Memory.fit(self.data, self.scaling, self.depth, self.depth)
+        return self.memory(self.data, self.depth)
+
+    @cached_property
+    def _view(self) -> Dataset:
+        return self._memory.view(self.data, self.scaling)[0]
+
+    @cached_property
+    def _signals(self) -> np.ndarray:
+        """Per regressor: those of a row of inputs, and then each move's."""
+        memory = self._memory
+        return np.append(memory.signals, np.arange(memory.inputs, len(memory.paces)))
 
     @cached_property
     def _table(self) -> np.ndarray:
         """For steps with a known past: the row of inputs, the move, and each input's change."""
-        memory, view = self._memory, self._memory.view(self.data, self.scaling)[0]
+        memory, view = self._memory, self._view
         rows = np.flatnonzero(
             (streams.ages(view) >= self.depth) & ~view.leads_nowhere & ~view.terminals
         )
@@ -89,9 +99,9 @@ class Identification:
     @cached_property
     def _terms(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Per regressor, whether it is an action's, its age, and whether it is a set point's."""
-        memory, moves = self._memory, np.arange(self._memory.inputs, len(self._memory.paces))
-        signals, ages = np.append(memory.signals, moves), np.append(memory.ages, 0 * moves - 1)
-        return signals >= memory.inputs, ages, np.isin(signals, set_points(self.data, self.scaling))
+        memory, signals = self._memory, self._signals
+        ages = np.append(memory.ages, [-1] * len(memory.reach))
+        return signals >= memory.inputs, ages, np.isin(signals, memory.set_points)
 
     def _left(self, used: np.ndarray) -> np.ndarray:
         """The log of each changing input's variance, once the `used` regressors are known."""
@@ -100,7 +110,7 @@ class Identification:
 
     @cached_property
     def _modelled(self) -> np.ndarray:
-        return np.flatnonzero(~replayed(self.data, self.scaling))
+        return np.flatnonzero(~self._memory.is_replayed(self._view))
 
     @cached_property
     def has_delay(self) -> bool:
@@ -170,8 +180,7 @@ class Identification:
         """The undeclared columns on which neither the actions nor what they move show an effect."""
         if not self.depth or self.findings().unexcited:
             return []
-        memory, inputs = self._memory, self._modelled
-        signals = np.append(memory.signals, np.arange(memory.inputs, len(memory.paces)))
+        memory, inputs, signals = self._memory, self._modelled, self._signals
         whole, moved = self._left(signals >= 0), np.zeros(len(inputs), bool)
         for _ in inputs:
             causes = (signals >= memory.inputs) | np.isin(signals, inputs[moved])
@@ -179,7 +188,7 @@ class Identification:
             if not (found := ~moved & (evidence > _by_chance(causes.sum()))).any():
                 break
             moved |= found
-        unmoved = [*inputs[~moved], *set_points(self.data, self.scaling)] if moved.any() else []
+        unmoved = [*inputs[~moved], *memory.set_points] if moved.any() else []
         return sorted(
             {*self.scaling.columns[unmoved].tolist()} - {*self.data.origin.declared.disturbances}
         )
@@ -233,10 +242,3 @@ def set_points(data: Dataset, scaling: Scaling) -> np.ndarray:
         )
 
     return np.array([n for n in np.flatnonzero(is_held & ~scaling.is_label) if is_tracked(n)], int)
-
-
-def replayed(data: Dataset, scaling: Scaling) -> np.ndarray:
-    """Per input, whether a model of the plant takes it from the logs."""
-    found = scaling.is_label | np.isin(scaling.columns, data.origin.declared.disturbances)
-    found[set_points(data, scaling)] = True
-    return found

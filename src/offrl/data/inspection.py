@@ -72,10 +72,10 @@ def summarise(data: Dataset) -> dict[str, Any]:
 
 def inspected(data: Dataset) -> dict[str, Any]:
     """`summarise`, with what regressions on the logs' past show. They take a second."""
-    summary, declared = summarise(data), data.origin.declared
+    summary, declared, pieces = summarise(data), data.origin.declared, as_stream(data)
     seen, taken = (column_names(data, kind) for kind in KINDS) if not data.has_frames else ([], [])
     plant: dict[str, Any] = {
-        "reward_per_step": float(data.rewards.mean()) if is_stream(as_stream(data)) else None,
+        "reward_per_step": float(data.rewards.mean()) if is_stream(pieces) else None,
         "disturbances": [seen[n] for n in declared.disturbances],
         "logged_violations": logged_violations(data) | logged_excesses(data),
         "lookback": None,
@@ -86,7 +86,7 @@ def inspected(data: Dataset) -> dict[str, Any]:
         return summary | plant
     try:
         require_sane_values(data)
-        found = Identification.of(as_stream(data), Scaling.fit(data))
+        found = Identification.of(pieces, Scaling.fit(data))
     except OffrlError:  # the warnings say what is wrong
         return summary | plant
     findings, warnings = found.findings(), summary["warnings"]

@@ -26,6 +26,8 @@ def penalised(data: Dataset) -> np.ndarray:
 
 def logged_excesses(data: Dataset) -> dict[str, float]:
     """For each declared largest move, the share of the steps that exceed it."""
+    if not data.origin.declared.max_moves:  # every run asks, and the moves are a copy of the log
+        return {}
     moves, names = abs(flatten(data.actions) - last_actions(data)), column_names(data, "action")
     return {
         f"{names[n]} moves by at most {most:g}": float((moves[:, n] > 1.001 * most).mean())
