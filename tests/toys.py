@@ -35,6 +35,7 @@ TINY = {
     "reinformer": SEQUENCE | {"width": 32},
     "rvs": {"hidden": (32, 32)},
     **dict.fromkeys(("cql", "iql", "td3-bc", "rebrac", "awr", "brac"), VALUE),
+    **dict.fromkeys(("awac", "edac", "cal-ql", "fql"), VALUE),
     **dict.fromkeys(("bcq", "bear"), VALUE | {"autoencoder_hidden": (32, 32)}),
 }
 

@@ -10,7 +10,7 @@ from .evaluation.matching import match as match
 from .evaluation.rollout import Evaluation as Evaluation
 from .evaluation.rollout import evaluate as evaluate
 from .experiments.finetuning import finetune as finetune
-from .experiments.run import train as train
+from .experiments.training import train as train
 from .improving.improve import improve as improve
 from .policy.exporting import export as export
 from .policy.trained import Policy as Policy

@@ -1,6 +1,7 @@
 """The methods, by name. A method's module is imported only when it is asked for."""
 
 import pkgutil
+import re
 from collections.abc import Collection, Mapping
 from importlib.metadata import entry_points
 from typing import TYPE_CHECKING, Any
@@ -30,6 +31,10 @@ _BUILT_IN = {
     "td3-bc": "value.td3_bc:TD3BC",
     "rebrac": "value.rebrac:ReBRAC",
     "awr": "value.awr:AWR",
+    "awac": "value.awac:AWAC",
+    "edac": "value.edac:EDAC",
+    "cal-ql": "value.cal_ql:CalQL",
+    "fql": "value.fql:FQL",
     "bcq": "value.bcq:BCQ",
     "bear": "value.bear:BEAR",
     "brac": "value.brac:BRAC",
@@ -50,10 +55,31 @@ _REGISTRY.update({each.name: each.value for each in entry_points(group="offrl.al
 
 
 def register_algorithm(name: str, algorithm: "type[Algorithm]") -> None:
-    """Make a method from outside the package available under `name`."""
-    if name in _REGISTRY and algorithm_type(name).__qualname__ != algorithm.__qualname__:
+    """Make a method of your own available under `name`. Its class may be defined again."""
+    known = algorithm_type(name) if name in _REGISTRY else algorithm
+    if known is not algorithm and (name in _BUILT_IN or known.__name__ != algorithm.__name__):
         raise OffrlError(f"The name {name!r} is taken by another algorithm.")
     _REGISTRY[name] = algorithm
+
+
+def algorithm_name(algorithm: Any) -> str:
+    """A known name, or that of a class. A new one is registered: AboveAverage as above-average."""
+    from offrl.algorithms.base import Algorithm
+
+    if isinstance(algorithm, str):
+        algorithm_type(algorithm)
+        return algorithm
+    if not (isinstance(algorithm, type) and issubclass(algorithm, Algorithm)):
+        raise OffrlError(
+            f"An algorithm is a name, or a subclass of offrl.kit.Algorithm, not {algorithm!r:.80}. "
+            "Its settings are given apart."
+        )
+    for name, entry in _REGISTRY.items():
+        if entry in (algorithm, f"{algorithm.__module__}:{algorithm.__qualname__}"):
+            return name
+    name = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "-", algorithm.__name__)
+    register_algorithm(name.lower(), algorithm)
+    return name.lower()
 
 
 def algorithm_names() -> list[str]:

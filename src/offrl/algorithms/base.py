@@ -181,7 +181,10 @@ class Algorithm(Trainable):
     def extras(
         self, data: Dataset, rewards: np.ndarray, scaling: Scaling, weights: np.ndarray
     ) -> Any:
-        """Arrays of its own, for `sample` to find in the buffer. Held-out rows weigh 0."""
+        """Arrays of its own, for `sample` to find in the buffer.
+
+        `rewards` are in the method's `reward_unit`, and held-out rows weigh 0.
+        """
         return None
 
     def held_out_rows(self, data: Dataset) -> np.ndarray:

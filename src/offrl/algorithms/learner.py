@@ -57,6 +57,18 @@ def adam(rate: float, schedule: Schedule, steps: float) -> Optimiser:
     return optax.adam(rate_schedule(rate, schedule, steps))
 
 
+def with_fresh_schedules(state: Any) -> Any:
+    """Each learning rate starts its course again. The optimisers keep their moments."""
+
+    def is_schedule(node: Any) -> bool:
+        return isinstance(node, optax.ScaleByScheduleState)
+
+    def fresh(node: Any) -> Any:
+        return node._replace(count=jnp.zeros_like(node.count)) if is_schedule(node) else node
+
+    return jax.tree.map(fresh, state, is_leaf=is_schedule)
+
+
 def dual_ascent(
     log_multiplier: Learner[Array],
     violation: Array,

@@ -80,6 +80,11 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
                 return data
             if (data := as_stream(data)).content_hash == wanted:
                 return data
+            if "continued_from" in record:  # its labels got the codes of the run before it
+                from offrl.policy.trained import load_policy  # `inspect` need not wait for JAX
+
+                if (data := load_policy(run.path).fitted(data)).content_hash == wanted:
+                    return data
             reason = f"{data.origin.name} is other data."
         except OffrlError as error:
             reason = str(error)

@@ -3,6 +3,9 @@
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from offrl.cli.app import References, Settings, Values, app, as_pairs, as_rows
 from offrl.runtime.errors import OffrlError
@@ -79,8 +82,9 @@ def train(
     *,
     out: Path,
     env: str | None = None,
-    reward: str = "dense",
-    preset: str = "fast",
+    from_run: Annotated[Path | None, Parameter(name="--from")] = None,
+    reward: str | None = None,
+    preset: str | None = None,
     steps: int | None = None,
     seed: int = 0,
     settings: Settings = None,
@@ -100,10 +104,12 @@ def train(
         The run's folder.
     env
         The Gymnasium id to score in, if the data names none.
+    from_run
+        A finished run to go on from, with its networks and settings, for --steps more updates.
     reward
-        dense, sparse, sparse-final or delayed.
+        dense (the default), sparse, sparse-final or delayed.
     preset
-        fast, or paper for the published settings.
+        fast (the default), or paper for the published settings.
     steps
         Gradient updates; by default the preset's.
     seed
@@ -118,14 +124,15 @@ def train(
         Also write the metrics for TensorBoard.
     """
     from offrl.cli.printing import print_run
-    from offrl.experiments import run as experiment
+    from offrl.experiments import training
     from offrl.runs.folder import RunFolder
 
-    experiment.train(
+    training.train(
         algorithm,
         data,
         out=out,
         env=env,
+        from_run=from_run,
         reward=reward,
         preset=preset,
         steps=steps,
@@ -276,7 +283,7 @@ def finetune(
     seed: int | None = None,
     settings: Settings = None,
 ) -> None:
-    """Continue an odt or odc policy online. Run it again to resume.
+    """Continue a value learner, odt or odc online. Run it again to resume.
 
     Parameters
     ----------

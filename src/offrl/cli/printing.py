@@ -291,12 +291,14 @@ def print_catalogue() -> None:
     from offrl.algorithms.value.sac import SAC
     from offrl.catalog import builtin, downloads
     from offrl.data.rewards import SCHEMES
-    from offrl.experiments.finetuning import Finetuning
+    from offrl.experiments.online_sequences import SequencePlan
+    from offrl.experiments.online_values import ValuePlan
     from offrl.study.grid import builtin_studies
 
     for name in algorithm_names():
         print_method(name)
-    _print_settings("`offrl finetune`", Finetuning)
+    _print_settings("`offrl finetune`, for a value learner", ValuePlan)
+    _print_settings("`offrl finetune`, for odt and odc", SequencePlan)
     agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
     for key, field in SAC.model_fields.items():
         agent.add_row(key, _setting(field.default), field.description)

@@ -17,11 +17,11 @@ from offrl.collection import recording, selection
 from offrl.collection.online import AgentFolder, train_agent
 from offrl.collection.recording import DEFAULT_STEPS, MOST_STEPS, QUALITIES, Controller
 from offrl.data.formats.minari_writing import Recording, describe_space
+from offrl.envs.given import Env, env_id
 from offrl.envs.making import checked, first_observation, make_env, next_observation
 from offrl.envs.spaces import as_taken
 from offrl.envs.task import (
     Task,
-    import_named_module,
     registered_spec,
     standard_task,
 )
@@ -45,7 +45,7 @@ logger = logging.getLogger("offrl")
 
 
 def collect(
-    env: str,
+    env: Env,
     out: str | PathLike[str],
     *,
     steps: int | None = None,
@@ -97,7 +97,7 @@ def collect(
 
 
 def record(
-    env: str,
+    env: Env,
     policy: Policy | Callable[[Any], Any] | str | PathLike[str],
     out: str | PathLike[str],
     *,
@@ -127,10 +127,10 @@ def record(
     return place
 
 
-def _task(env: str, size: int, seed: int) -> Task:
+def _task(env: Env, size: int, seed: int) -> Task:
     require_count("size", size, least=1, most=MOST_STEPS)
     require_count("seed", seed, least=0)
-    task = standard_task(import_named_module(env))
+    task = standard_task(env_id(env))
     task = replace(task, max_episode_steps=task.max_episode_steps or DEFAULT_TIME_LIMIT)
     with make_env(task) as example:  # refuse now what could not be written after training
         describe_space(example.observation_space)

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from offrl.data.dataset import Dataset
@@ -85,14 +86,6 @@ class Buffer(eqx.Module):
             held_out=None if held_out is None else column(held_out, bool),
             cumulative_weights=levels,
         )
-
-    def padded(self, rows: int, horizon: int) -> "Buffer":
-        """The same data at a fixed size, so that changing episodes need no compiling again."""
-
-        def pad(array: Any) -> Any:
-            return on_device(padded(np.asarray(array), rows)) if array.ndim else array
-
-        return replace(jax.tree.map(pad, self), horizon=horizon)
 
     def with_extras(self, extras: Any, steps: int) -> "Buffer":
         """NumPy arrays among `extras` have a value per step, and are padded like the others."""
@@ -197,6 +190,23 @@ def _scaled(values: Array, scaling: Rescaling | None) -> Array:
 def returns_to_go(data: Dataset, rewards: np.ndarray) -> np.ndarray:
     """Each row's reward plus all later ones in its episode, undiscounted."""
     return data.per_row(data.per_episode(rewards)) - data.running_sum(rewards) + rewards
+
+
+def discounted_returns(
+    rewards: np.ndarray, discount: float, last_rows: np.ndarray, endings: np.ndarray
+) -> np.ndarray:
+    """What each row went on to earn, up to the next of the true `endings` or of the `last_rows`.
+
+    Q looks past a time limit, so there the episode's mean reward is taken to go on for ever.
+    """
+    ends = np.union1d(last_rows, np.flatnonzero(endings))
+    lengths = np.diff(ends, prepend=-1)
+    means = np.add.reduceat(rewards, ends - lengths + 1, dtype=np.float64) / lengths
+    # One pass runs through all episodes, and what it carries over each end is then replaced.
+    through = scipy.signal.lfilter([1.0], [1.0, -discount], np.append(0.0, rewards[::-1]))[::-1]
+    change = np.where(endings[ends], 0, means / (1 - discount)) - through[ends + 1]
+    steps_left = np.repeat(ends + 1, lengths) - np.arange(len(rewards))
+    return through[:-1] + discount**steps_left * np.repeat(change, lengths)
 
 
 def largest_return(data: Dataset, rewards: np.ndarray) -> float:

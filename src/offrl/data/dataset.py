@@ -1,9 +1,10 @@
 """The one type that holds logged episodes."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,6 +70,8 @@ class Origin:
     no_hidden_causes: bool = False
     """The user vouches that nothing unlogged bore on both the actions and what followed."""
     declared: Declarations = field(default_factory=Declarations)
+    is_relabelled: bool = False
+    """Its rewards are no longer those that `env` pays."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -330,31 +333,55 @@ class Dataset:
         rows = slice(self.offsets[number], self.offsets[number + 1])
         return Example(self.states[rows], self.actions[rows], self.rewards[rows])
 
+    def select(self, episodes: ArrayLike | slice, *, name: str | None = None) -> "Dataset":
+        """The episodes that indices, a slice or a Boolean mask pick, in that order."""
+        from offrl.data import editing  # not above, since it builds this class
+
+        data = editing.selected(self, editing.episode_numbers(self, episodes))
+        return data.named(name or f"{self.origin.name}-{data.episodes}-episodes")
+
     def only(self, episodes: ArrayLike) -> "Dataset":
-        """The episodes that a Boolean mask picks."""
         episodes = np.asarray(episodes)
         if episodes.dtype != bool or episodes.shape != (self.episodes,):
             raise OffrlError(
                 f"only takes a Boolean mask with one value for each of the {self.episodes:,} "
                 f"episodes, not {episodes.dtype} of shape {episodes.shape}."
             )
-        if not episodes.any():
-            raise OffrlError("The mask picks no episode.")
-        rows = np.flatnonzero(self.per_row(episodes))
-        kept = np.concatenate([rows, self.next_rows[rows][self.next_rows[rows] >= self.steps]])
-        places = np.full(len(self.states) + 1, UNKNOWN)  # so that UNKNOWN itself stays
-        places[kept] = np.arange(len(kept))
-        steps = ("actions", "rewards", "terminals", "timeouts")
-        return replace(
-            self,
-            states=self.states[kept],
-            next_rows=places[self.next_rows[rows]],
-            offsets=np.append(0, np.cumsum(self.lengths[episodes])),
-            origin=replace(self.origin, targets=()),
-            source=None,
-            table_rows=None if self.table_rows is None else self.table_rows[kept],
-            **{name: getattr(self, name)[rows] for name in steps},
-        )
+        return self.select(episodes, name=self.origin.name)
+
+    def split(self, share: float, *, seed: int = 0) -> "tuple[Dataset, Dataset]":
+        """A random `share` of the episodes, and all the others. No episode is cut."""
+        from offrl.data import editing
+
+        if (mask := editing.random_share(self, share, seed)).all():
+            raise OffrlError(f"A share of {share:g} leaves none of the {self.episodes:,} episodes.")
+        return self.select(mask), self.select(~mask)
+
+    @classmethod
+    def concatenate(cls, datasets: "Sequence[Dataset]", *, name: str | None = None) -> "Dataset":
+        """All the episodes of datasets that have the same columns, in the order given."""
+        from offrl.data import editing
+
+        data = editing.concatenated(datasets)
+        return data.named(name) if name else data
+
+    def relabel(self, rewards: Any, *, name: str | None = None) -> "Dataset":
+        """The same steps with other rewards: one for each step, or a function of `Transitions`."""
+        from offrl.data import editing
+
+        return editing.relabelled(self, rewards).named(name or f"{self.origin.name}-relabelled")
+
+    def named(self, name: str) -> "Dataset":
+        """The same data under another name, which reports show."""
+        from offrl.data import editing
+
+        return editing.named(self, name)
+
+    def save(self, folder: str | PathLike[str]) -> "Dataset":
+        """Write a Minari dataset into a new folder, and return it under that folder's name."""
+        from offrl.data.formats import imported
+
+        return imported.save(self, folder)
 
     def per_episode(self, values: np.ndarray) -> np.ndarray:
         """Sum one value per row over each episode."""

@@ -1,48 +1,60 @@
 """A replay of whole episodes in the networks' units, oldest first."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import jax
 import numpy as np
 
-from offrl.data.buffer import Buffer
+from offrl.data.buffer import Buffer, on_device
 from offrl.data.dataset import Dataset, Episode
 from offrl.data.scaling import Scaling
+from offrl.data.steps import Steps, padded
 
-Steps = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""An episode's observations, actions and rewards."""
 COLUMNS = ("replay.observations", "replay.actions", "replay.rewards")
 
 
 @dataclass(frozen=True)
 class EpisodeReplay:
-    episodes: list[Steps]
+    episodes: list[Episode]
 
     def newest(self, count: int) -> "EpisodeReplay":
         return EpisodeReplay(self.episodes[-count:])
 
-    def adding(self, episodes: list[Steps], capacity: int) -> "EpisodeReplay":
+    def adding(self, episodes: list[Episode], capacity: int) -> "EpisodeReplay":
         return EpisodeReplay(self.episodes + episodes).newest(capacity)
 
-    def buffer(self, capacity: int, horizon: int, reward_unit: float) -> Buffer:
-        """Returns-to-go are summed from the rewards received, whatever had been asked for."""
-        data = Dataset.from_episodes([Episode(*each, False, True) for each in self.episodes])
-        observation, action = data.observations.shape[1], np.ones(data.actions.shape[1])
-        same = Scaling(
-            np.arange(observation), np.zeros(observation), np.ones(observation), -action, action
-        )
-        buffer = Buffer.build(data, same, data.rewards / reward_unit, np.ones(data.steps, bool))
-        return buffer.padded(capacity * horizon, horizon)
+    @property
+    def data(self) -> Dataset:
+        return Dataset.from_episodes(self.episodes)
 
     def arrays(self) -> dict[str, np.ndarray]:
-        joined = map(np.concatenate, zip(*self.episodes, strict=True))
-        lengths = np.array([len(rewards) for _, _, rewards in self.episodes])
-        return dict(zip(COLUMNS, joined, strict=True)) | {"replay.lengths": lengths}
+        columns = zip(*((x.observations, x.actions, x.rewards) for x in self.episodes), strict=True)
+        return dict(zip(COLUMNS, map(np.concatenate, columns), strict=True)) | {
+            "replay.lengths": np.array([len(each.rewards) for each in self.episodes]),
+            "replay.terminated": np.array([each.terminated for each in self.episodes]),
+        }
 
     @classmethod
     def stored(cls, arrays: Mapping[str, np.ndarray]) -> "EpisodeReplay | None":
         if "replay.lengths" not in arrays:
             return None
         cuts = arrays["replay.lengths"].cumsum()[:-1]
-        observations, actions, rewards = (np.split(arrays[name], cuts) for name in COLUMNS)
-        return cls(list(zip(observations, actions, rewards, strict=True)))
+        ended = arrays.get("replay.terminated", np.zeros(len(cuts) + 1, bool)).tolist()
+        parts = zip(*(np.split(arrays[name], cuts) for name in COLUMNS), ended, strict=True)
+        return cls([Episode(x, y, paid, ends, not ends) for x, y, paid, ends in parts])
+
+
+def unscaled(data: Dataset) -> Scaling:
+    """For data that is in the networks' units already."""
+    seen, limits = data.observations.shape[1], np.ones(data.actions.shape[1])
+    return Scaling(np.arange(seen), np.zeros(seen), np.ones(seen), -limits, limits)
+
+
+def replay_buffer(
+    data: Dataset, rewards: np.ndarray, weights: np.ndarray, rows: int, horizon: int
+) -> Buffer:
+    """At a fixed size, so that new episodes need no compiling again."""
+    steps = jax.tree.map(lambda array: padded(array, rows), Steps.scaled(data, unscaled(data)))
+    buffer = Buffer.build(data, unscaled(data), rewards, weights, steps=on_device(steps))
+    return replace(buffer, horizon=horizon)

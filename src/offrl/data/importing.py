@@ -1,7 +1,6 @@
 """`offrl import`: logs and what the user says of them in, a Minari dataset out."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,8 +13,7 @@ from offrl.data.reading import holds_arrays, read_dataset
 from offrl.data.tables.joining import as_sources
 from offrl.data.tables.reading import read_tables
 from offrl.data.tables.roles import Options
-from offrl.runtime.errors import OffrlError, prefixed, printable, unknown_name
-from offrl.runtime.files import built_aside
+from offrl.runtime.errors import OffrlError, prefixed, unknown_name
 
 
 def import_table(
@@ -35,9 +33,8 @@ def import_table(
     path, whose keys those options then name. The options are those of `offrl import`.
     `limit` is a text such as "temp <= 85" or a list of them, and `max_move` a dict by action.
     """
-    folder = None if out is None else Path(out).expanduser().resolve()
-    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise OffrlError(f"{out} exists already. Choose another name, or delete it.")
+    if out is not None:
+        imported.free_folder(out)  # before the work of reading
     sources = as_sources(table)
     paths = [each for each in sources if isinstance(each, Path)]
     if (arrays := [path for path in paths if holds_arrays(path)]) and len(sources) > 1:
@@ -56,12 +53,7 @@ def import_table(
             name = paths[0].stem if len(paths) == 1 else "table"
             data, disturbances = read_tables(sources, name, options, disturbances)
     data = as_plant(data.vouched(no_hidden_causes), disturbances, limit, max_move)
-    if folder is None:
-        return data
-    data = replace(data, origin=replace(data.origin, name=printable(folder.name)))
-    with built_aside(folder) as staging:
-        imported.write(staging, data)
-    return replace(data, source=str(folder))
+    return data if out is None else data.save(out)
 
 
 def _declared(options: Mapping[str, Any]) -> Declared:

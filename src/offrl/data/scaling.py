@@ -186,12 +186,12 @@ class Scaling:
         rows[places, self.columns[indicators[present]]] = self.levels[indicators[present]]
         return rows
 
-    def encode_actions(self, actions: np.ndarray) -> np.ndarray:
+    def encode_actions(self, actions: np.ndarray, limit: float = 1.0) -> np.ndarray:
         if self.discrete:
             return (actions[:, None] == self.choices).astype(np.float32)
         low, high = self.action_low.astype(np.float64), self.action_high.astype(np.float64)
         centred = (flatten(actions) - low) - (high - flatten(actions))
-        scaled = (centred / np.where(high > low, high - low, np.inf)).clip(-1, 1)
+        scaled = (centred / np.where(high > low, high - low, np.inf)).clip(-limit, limit)
         if self.options:
             columns, codes = self.outputs
             indicated = 2 * (flatten(actions)[:, columns] == codes) - 1

@@ -24,7 +24,6 @@ from offrl.envs.spaces import COUNTED, action_notes, counted_marks, for_env, is_
 from offrl.envs.task import (
     Layout,
     Task,
-    import_named_module,
     registered_spec,
 )
 from offrl.runtime.errors import OffrlError, restated
@@ -195,10 +194,10 @@ def declared_by_env(data: Dataset, env: str | None) -> Dataset:
     samples = [thinned(values_of(data, kind), 100) for kind in KINDS]
     if not any(whole_columns(x).size for x in samples):
         return data
-    name, origin = import_named_module(env), data.origin
+    origin = data.origin
     seen: list[int] = []
-    with make_env(Task(name, origin.env_kwargs if name == origin.env else {})) as made:
-        first_observation(made, name)
+    with make_env(Task(env, origin.env_kwargs if env == origin.env else {})) as made:
+        first_observation(made, env)
         with suppress(OffrlError):  # `checked` says how it does not fit
             marks = laid_out(counted_marks(made.observation_space), origin).ravel()
             if marks.size + data.schema.mask_size == samples[0].shape[1]:

@@ -84,16 +84,6 @@ def import_typed_module(name: str) -> ModuleType:
         raise OffrlError(f"Cannot import {name!r}: {error}.") from error
 
 
-def import_named_module(env: str) -> str:
-    """Import the module in a `module:Id` that the user typed, and return the plain id."""
-    if not isinstance(env, str):
-        raise OffrlError(f"env must be a registered id, such as 'Pendulum-v1', not {env}.")
-    module, _, plain = env.rpartition(":")
-    if module:
-        import_typed_module(module)
-    return plain
-
-
 def registered_spec(env: str) -> EnvSpec:
     """Only the registry decides what is run: a file's entry point or module is never imported."""
     if env not in gym.registry:
@@ -101,7 +91,8 @@ def registered_spec(env: str) -> EnvSpec:
     if env not in gym.registry:
         raise OffrlError(
             f"Unknown environment {env!r}.{did_you_mean(env, gym.registry)} If a package provides "
-            "it, name that package yourself: --env package:Id."
+            "it, name that package yourself: --env package:Id. If it was given as an object or a "
+            "function, give that again as `env`."
         )
     return gym.registry[env]
 
@@ -126,6 +117,8 @@ def choose_task(env: str, layout: Layout, references: tuple[float, float] | None
     notes = list(origin.env_notes)
     if origin.env and not is_own:
         notes.append(f"The data belongs to {origin.env}, but is evaluated in {env}.")
+    if origin.is_relabelled:
+        notes.append(f"The data's rewards were relabelled. Scores count those that {env} pays.")
     if families.is_ant(spec) and not (is_own and origin.describes_env):
         kwargs, ant_notes = _ant_settings(env, layout)
         notes += ant_notes
@@ -163,6 +156,16 @@ def own_task(layout: Layout, references: tuple[float, float] | None = None) -> T
             "Register the wrapped environment and pass it as --env package:Id."
         )
     return choose_task(env, layout, references)
+
+
+def require_own_rewards(counts_down: bool, layout: Layout, task: Task) -> None:
+    """A target return in one reward cannot be counted down by another."""
+    if counts_down and layout.origin.is_relabelled and task.env == layout.origin.env:
+        raise OffrlError(
+            f"This method counts down a target return in the relabelled rewards, which {task.env} "
+            "does not pay. Train on the original data with your function as the `reward`, or give "
+            "an environment that pays these rewards."
+        )
 
 
 def _ant_settings(env: str, layout: Layout) -> tuple[dict[str, Any], list[str]]:

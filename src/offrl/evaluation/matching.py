@@ -18,6 +18,7 @@ from offrl.data.hindsight import (
     checked_feature,
     feature_values,
 )
+from offrl.envs.given import Env
 from offrl.evaluation.rollout import Evaluation, episode_seeds, roll_out, task_for
 from offrl.evaluation.video import film_path
 from offrl.policy.episodes import controller_for
@@ -57,7 +58,7 @@ class Match:
 def match(
     policy: Policy,
     data: Dataset | None = None,
-    env: str | None = None,
+    env: Env | None = None,
     *,
     feature: Feature | None = None,
     values: ArrayLike | None = None,

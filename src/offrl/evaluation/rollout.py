@@ -10,11 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from offrl.data.transitions import Transitions
 from offrl.envs.families import simulator_packages
+from offrl.envs.given import Env, env_id
 from offrl.envs.making import as_reward, checked, make_env
 from offrl.envs.observations import from_env
 from offrl.envs.spaces import for_env
-from offrl.envs.task import Task, choose_task, import_named_module, own_task, registered_spec
+from offrl.envs.task import (
+    Task,
+    choose_task,
+    own_task,
+    registered_spec,
+    require_own_rewards,
+)
 from offrl.evaluation.video import film_path, filmed_env
 from offrl.policy.controller import Controller
 from offrl.policy.episodes import Episodes, controller_for
@@ -34,6 +42,8 @@ class Played(NamedTuple):
     rewards: np.ndarray
     terminated: bool
     unfamiliarity: np.ndarray
+    earned: np.ndarray
+    """The rewards under the policy's scheme, or NaN if that is a function that it lacks."""
     columns: tuple[np.ndarray, ...]
     """What was read."""
 
@@ -98,7 +108,7 @@ def simulator(task: Task) -> str:
 
 def evaluate(
     policy: Policy,
-    env: str | None = None,
+    env: Env | None = None,
     *,
     episodes: int = 10,
     target_return: float | None = None,
@@ -123,11 +133,11 @@ def evaluate(
 
 
 def task_for(
-    policy: Policy, env: str | None, references: tuple[float, float] | None = None
+    policy: Policy, env: Env | None, references: tuple[float, float] | None = None
 ) -> Task:
     """The checked task for `env`, by default the one that the policy was trained for."""
     task, layout = policy.about.task, policy.about.layout
-    name = import_named_module(env) if env else task.env if task else None
+    name = env_id(env) if env else task.env if task else None
     if name is None:
         task = own_task(layout, references)
     elif task is None or task.env != name or references:
@@ -163,6 +173,8 @@ def run_together(
     stride: int = 1,
 ) -> list[Played]:
     layout, count = actors.policy.about.layout, len(seeds)
+    scheme, steps_taken = actors.policy.about.reward, []
+    require_own_rewards(actors.controller.needs_rewards, layout, task)
     looking = max(1, layout.horizon // UNFAMILIARITY_LOOKS)
     with ExitStack() as stack:
         envs = [stack.enter_context(filmed_env(task, film) if film else make_env(task))]
@@ -181,12 +193,14 @@ def run_together(
                 strangeness.append(actors.unfamiliarity())
             if read and (actors.step - 1) % stride == 0:
                 readings.append([np.array(column) for column in read(actors)])
+            if scheme.function:
+                steps_taken.append((observations.copy(), actors.actions))
             paid.append(rewards := np.zeros(count))
             for index in np.flatnonzero(running):
                 seen, reward, ended[index], truncated, info = envs[index].step(actions[index])
                 rewards[index], running[index] = as_reward(reward), not (ended[index] or truncated)
                 steps[index] += 1
-                if running[index]:
+                if running[index] or scheme.function:
                     observations[index] = from_env(envs[index], seen, info, layout)
     if not np.isfinite(paid).all():
         raise OffrlError(f"{task.env} gave a reward that is not finite, so there is no score.")
@@ -194,6 +208,17 @@ def run_together(
     def by_episode(rows: Any, every: int) -> list[np.ndarray]:
         return [x[: -(-n // every)] for x, n in zip(np.stack(rows, 1), steps, strict=True)]
 
+    def earned(index: int) -> np.ndarray:
+        rewards = np.array([each[index] for each in paid[: steps[index]]])
+        if not scheme.function:
+            return np.nan * rewards if scheme.code else scheme.over_episode(rewards)
+        own = ((x[index], y[index]) for x, y in steps_taken[: len(rewards)])
+        seen, taken = map(np.array, zip(*own, strict=True))
+        ends = ended[index] & (np.arange(len(seen)) == len(seen) - 1)
+        reached = np.concatenate([seen[1:], observations[index][None]])
+        return scheme.by_function(Transitions.played(seen, taken, rewards, ends, reached))
+
     columns = [by_episode(column, stride) for column in zip(*readings, strict=True)]
     parts = by_episode(paid, 1), ended.tolist(), by_episode(strangeness, looking)
-    return [Played._make([*own[:3], own[3:]]) for own in zip(*parts, *columns, strict=True)]
+    episodes = enumerate(zip(*parts, *columns, strict=True))
+    return [Played._make([*own[:3], earned(n), own[3:]]) for n, own in episodes]

@@ -38,7 +38,7 @@ def played(policy: Policy, state: Any, episodes: int, stream: int = 0) -> Record
     about, controller = policy.about, controller_for(policy)
     assert about.task is not None
     seeds = episode_seeds(about.seed, episodes, stream)
-    if not isinstance(policy.algorithm, HasCritic):
+    if not isinstance(policy.algorithm, HasCritic) or about.layout.origin.is_relabelled:
         return roll_out(controller, about.task, seeds).to_dict()
     check = RolloutCheck(policy.algorithm, state, about.reward_unit)
     outcome = roll_out(
@@ -48,8 +48,5 @@ def played(policy: Policy, state: Any, episodes: int, stream: int = 0) -> Record
         read=lambda x: [check.q(x.state.history)],
         stride=check.stride,
     )
-    episodes_played = [
-        (each.columns[0], about.reward.over_episode(each.rewards), each.terminated)
-        for each in outcome.played
-    ]
+    episodes_played = [(each.columns[0], each.earned, each.terminated) for each in outcome.played]
     return outcome.to_dict() | check.against(episodes_played)

@@ -22,14 +22,14 @@ class Trace(NamedTuple):
     """The environment's own."""
     earned: np.ndarray
     """The rewards under the policy's scheme."""
+    terminated: bool = False
 
 
 def trace(actors: Episodes, task: Task, seeds: list[int]) -> list[Trace]:
     def read(actors: Episodes) -> list[Any]:
         return [*(x[:, -1] for x in actors.state.history[:3]), actors.predicted_returns]
 
-    scheme = actors.policy.about.reward
     return [
-        Trace._make([*each.columns, each.rewards, scheme.over_episode(each.rewards)])
+        Trace._make([*each.columns, each.rewards, each.earned, each.terminated])
         for each in run_together(actors, task, seeds, read=read)
     ]

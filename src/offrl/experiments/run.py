@@ -3,23 +3,21 @@
 import logging
 import platform
 import sys
-import tempfile
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from importlib.metadata import version
-from os import PathLike
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
-from offrl.algorithms import algorithm_type, configure
 from offrl.algorithms.base import Algorithm
-from offrl.catalog import as_dataset, shareable_source
+from offrl.catalog import shareable_source
 from offrl.data.buffer import sole_rewards
 from offrl.data.dataset import Dataset
 from offrl.data.familiarity import Familiarity
@@ -28,30 +26,31 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling, discrete_columns
 from offrl.data.steps import Steps
 from offrl.envs.families import is_maze, simulator_packages
-from offrl.envs.making import checked, declared_by_env
+from offrl.envs.making import checked
 from offrl.envs.task import (
     Layout,
     Task,
     choose_task,
-    import_named_module,
     own_task,
     registered_spec,
+    require_own_rewards,
 )
 from offrl.evaluation.objective import Objective
 from offrl.evaluation.scoring import CURVE_EPISODES, curve_point, final_result
+from offrl.experiments.continuing import Start
+from offrl.experiments.probing import Probe, probed
+from offrl.policy.critic import critic_arrays, logged_units
 from offrl.policy.trained import Description, Policy, load_policy
 from offrl.runs.code_hash import SHIPPED_METHODS, code_hash, is_library, short_hash, source_hash
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record
-from offrl.runs.tracking import Callback, Tracker
-from offrl.runtime.devices import device_name, with_advice
-from offrl.runtime.errors import OffrlError, require_count
+from offrl.runtime.devices import device_name
+from offrl.runtime.errors import OffrlError
 from offrl.runtime.files import FORMAT_VERSION
 from offrl.runtime.memory import require_memory
-from offrl.runtime.progress import progress_bar
 from offrl.training.cost import free_on_accelerator, update_cost
 from offrl.training.loop import updates
-from offrl.training.preparation import Prepared, prepare, require_learnable
+from offrl.training.preparation import Prepared, prepare
 from offrl.training.trainer import Trainer, failing_on_divergence
 from offrl.training.value_checks import critic_warning
 
@@ -81,10 +80,15 @@ class Problem:
 
     @classmethod
     def of(
-        cls, data: Dataset, env: str | None, references: tuple[float, float] | None = None
+        cls,
+        data: Dataset,
+        env: str | None,
+        references: tuple[float, float] | None = None,
+        scaling: Scaling | None = None,
     ) -> "Problem":
+        """`env` is a registered id. `scaling` is that of networks that are already trained."""
         require_sane_values(data)
-        scaling, summary = Scaling.fit(data), summarise(data)
+        scaling, summary = scaling or Scaling.fit(data), summarise(data)
         layout = Layout(
             observation_shape=data.observations.shape[1:],
             action_shape=data.actions.shape[1:],
@@ -100,7 +104,7 @@ class Problem:
         )
         task = None
         if env:
-            task = checked(choose_task(import_named_module(env), layout, references), layout)
+            task = checked(choose_task(env, layout, references), layout)
         elif data.origin.env:
             try:
                 task = checked(own_task(layout, references), layout)
@@ -138,6 +142,12 @@ class Problem:
         }
         return [trait for trait, holds in has.items() if holds]
 
+    def require_scorable(self, algorithm: Algorithm, scheme: RewardScheme) -> None:
+        if self.task:
+            require_own_rewards(
+                algorithm.heeds_rewards and scheme.pays_early, self.layout, self.task
+            )
+
     def log_warnings(self) -> None:
         notes = [*self.summary["warnings"], *(self.task.notes if self.task else ())]
         for note in dict.fromkeys(notes):
@@ -160,6 +170,10 @@ class Run:
     """See `method_code`."""
     adjustments: dict[str, int] = field(default_factory=dict)
     """See `adjustments_for`."""
+    start: Start | None = None
+    probe: Probe | None = None
+    in_study: Record = field(default_factory=dict)
+    """How a report is to name it, and how it was tuned."""
 
     @property
     def record(self) -> Record:
@@ -170,7 +184,7 @@ class Run:
             "preset": self.preset,
             "traits": problem.traits,
             "settings": self.algorithm.model_dump(mode="json"),
-            "reward": asdict(self.reward),
+            "reward": asdict(self.reward.stored),
             "matched": self.objective.matched,
             "estimated": self.objective.estimated,
             "seed": self.seed,
@@ -184,6 +198,8 @@ class Run:
             "default_target": "supported" if asks_less else None,
             "adjustments": {k: n for k, n in self.adjustments.items() if n and self._heeds(k)},
             "versions": dict(problem.versions),
+            **({"continued_from": self.start.checksum} if self.start else {}),
+            **({"study": self.in_study} if self.in_study else {}),
         }
 
     def _heeds(self, adjustment: str) -> bool:
@@ -204,7 +220,10 @@ class Run:
         with folder.claim(self.record):
             if folder.is_done:
                 logger.info("%s is already trained.", folder.path)
-                return replace(load_policy(folder.path), algorithm=self.algorithm)  # with functions
+                stored = load_policy(folder.path)  # which lacks the user's functions
+                reward = replace(stored.about.reward, function=self.reward.function)
+                about = replace(stored.about, reward=reward)
+                return replace(stored, algorithm=self.algorithm, about=about)
             folder.forget_failure()
             with failing_on_divergence(folder):
                 return self._train(data, self.prepared(data, steps), folder, on_step, donor)
@@ -220,15 +239,29 @@ class Run:
             )
 
     def prepared(self, data: Dataset, steps: Steps | None) -> Prepared:
-        return prepare(self.algorithm, data, self.problem.scaling, self.reward, steps)
+        earlier = self.start.policy.about if self.start else None
+        found = prepare(self.algorithm, data, self.problem.scaling, self.reward, steps, earlier)
+        if self.start:
+            return found._replace(inherited=self.start.inherited(self.algorithm, data))
+        return found
 
     def trainer(self, prepared: Prepared, folder: RunFolder, **curve: Any) -> Trainer:
         """Resumed, and refused if its updates would not fit in memory."""
         algorithm, spec = self.algorithm, prepared.spec
-        trainer = Trainer(
-            algorithm, spec, self.seed, folder, algorithm.steps, check=prepared.check, **curve
-        )
+        trainer = Trainer(algorithm, spec, self.seed, folder, algorithm.steps, **curve)
+
+        def check(state: Any) -> Record:
+            found = prepared.check(state) if prepared.check else {}
+            if self.probe:  # with a copy, since training goes on to reuse the state's memory
+                policy = self.policy(prepared, jax.tree.map(jnp.copy, state))
+                found |= probed(self.probe, trainer.done, policy)
+            return found
+
+        trainer.check = check if prepared.check or self.probe else None
         trainer.resume()
+        if self.start and not trainer.done:
+            trainer.start_from(self.start.state)
+            trainer.extras = {}  # a fine-tuned run's replay
         if not trainer.is_finished:
             needed = update_cost(algorithm, spec, prepared.buffer).memory
             advice = "Use a smaller network or batch."
@@ -236,6 +269,10 @@ class Run:
         return trainer
 
     def policy(self, prepared: Prepared, state: Any) -> Policy:
+        critic, spec, units = self.algorithm.critic_of(state)[0], prepared.spec, None
+        if critic:
+            can_end = spec.terminal_share > 0
+            units = logged_units(critic, prepared.reward_unit, can_end, prepared.ends_at_goal)
         about = Description(
             algorithm=self.name,
             settings=self.algorithm.model_dump(mode="json"),
@@ -247,14 +284,16 @@ class Run:
             target_return=prepared.target_return,
             return_range=prepared.return_range,
             to_go_range=prepared.to_go_range,
-            reward_range=self.problem.reward_range,
-            longest_episode=prepared.spec.horizon,
+            reward_range=prepared.reward_range if self.reward.code else self.problem.reward_range,
+            longest_episode=max(spec.horizon, self.problem.layout.horizon),
             goal=prepared.goal,
             task=self.problem.task,
             data_hash=self.problem.summary["hash"],
+            q_units=units,
         )
         kept = prepared.familiarity or self.problem.familiarity, prepared.hindsight, prepared.seen
-        return Policy(self.algorithm, state.actor, self.problem.scaling, about, *kept)
+        later = critic_arrays(self.algorithm, state, spec), prepared.inherited
+        return Policy(self.algorithm, state.actor, self.problem.scaling, about, *kept, *later)
 
     def _train(
         self,
@@ -276,7 +315,8 @@ class Run:
         if not trainer.is_finished:
             trainer.fit(updates(*trainer.member(prepared.buffer)), on_step)
         state, policy = trainer.state, self.policy(prepared, trainer.state)
-        findings: Record = {"held_out_episodes": prepared.held_out}
+        held = np.flatnonzero(~policy.has_seen(data)).tolist() if self.start else prepared.held_out
+        findings: Record = {"held_out_episodes": held}
         findings |= prepared.check(state) if prepared.check else {}
         if fault := critic_warning(
             self.algorithm, state, data, prepared.buffer, prepared.reward_unit
@@ -319,7 +359,7 @@ def env_code(task: Task) -> str | None:
     spec = registered_spec(task.env)
     entry = spec.entry_point
     maker = load_env_creator(entry) if isinstance(entry, str) else entry
-    is_installed = is_library(getattr(maker, "__module__", None))
+    is_installed = not isinstance(maker, partial) and is_library(getattr(maker, "__module__", None))
     own = None if is_installed else maker, spec.kwargs, spec.max_episode_steps
     return code_hash([*own, *((x.entry_point, x.kwargs) for x in spec.additional_wrappers)])
 
@@ -338,64 +378,3 @@ def begun_with(folder: RunFolder, name: str, preset: str) -> Record:
         if is_same_method and record["format"] < FORMAT_VERSION:
             return record["settings"]
     return {}
-
-
-def train(
-    algorithm: str,
-    data: Dataset | str | PathLike[str],
-    *,
-    out: str | PathLike[str] | None = None,
-    env: str | None = None,
-    reward: str = "dense",
-    preset: str = "fast",
-    steps: int | None = None,
-    seed: int = 0,
-    settings: Mapping[str, Any] | None = None,
-    eval_episodes: int = 10,
-    reference_returns: tuple[float, float] | None = None,
-    progress: bool = True,
-    tensorboard: bool = False,
-    callback: Callback | None = None,
-) -> Policy:
-    """Train `algorithm` on `data` and return the final policy.
-
-    With `out`, the run is kept in that folder, and the same call resumes it. With an environment,
-    given or named by the data, the folder also gets a learning curve and a final score.
-    `callback` is given each logged step's metrics as a dict; `tensorboard` writes them to `out`.
-    """
-    algorithm_type(algorithm)  # a misspelt name is refused before any data is fetched
-    seed = require_count("seed", seed, least=0)
-    eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
-    if tensorboard and not out:
-        raise OffrlError("tensorboard writes into the run's folder, so give `out`.")
-    tracker = Tracker(callback, tensorboard)
-    data = declared_by_env(as_dataset(data), env)
-    scheme = RewardScheme.fit(reward, data)
-    problem = Problem.of(data, env, reference_returns)
-    if out and (earlier := begun_with(RunFolder(Path(out).expanduser()), algorithm, preset)):
-        logger.info("%s is from an earlier offrl, and keeps the settings that it began with.", out)
-        settings = earlier | ({"steps": steps} if steps else {}) | dict(settings or {})
-    method = configure(algorithm, preset, settings, steps, problem.traits)
-    require_learnable(algorithm, method, data)
-    problem.log_warnings()
-    run = Run(
-        *(algorithm, method, preset, scheme, seed, eval_episodes, problem, Objective(problem.task)),
-        code=method_code(type(method)),
-        adjustments=adjustments_for(data, scheme),
-    )
-    with ExitStack() as stack:
-        path = Path(out).expanduser() if out else stack.enter_context(tempfile.TemporaryDirectory())
-        folder, label = RunFolder(Path(path)), f"{algorithm} on {device_name()}"
-        logger.info("Device: %s.", with_advice(device_name()))
-        advance = stack.enter_context(progress_bar(label, method.steps, shown=progress))
-        stack.enter_context(closing(tracker))
-
-        def on_step(step: int) -> None:
-            advance(step)
-            tracker.catch_up(folder)
-
-        policy = run.execute(data, folder, on_step)
-        tracker.catch_up(folder)
-        if fault := folder.result().get("critic_warning"):
-            logger.warning("%s", fault)
-        return policy

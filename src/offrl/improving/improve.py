@@ -23,6 +23,7 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.sharing import Shared
 from offrl.data.steps import Steps
 from offrl.data.streams import as_stream, is_stream
+from offrl.envs.given import Env, env_id
 from offrl.envs.making import declared_by_env
 from offrl.evaluation.estimation.estimating import Estimate, assess, require_estimable
 from offrl.evaluation.objective import Objective
@@ -61,7 +62,7 @@ def improve(
     *,
     out: str | PathLike[str] | None = None,
     minutes: float = 5.0,
-    env: str | None = None,
+    env: Env | None = None,
     select: str = "logs",
     seed: int = 0,
     workers: int | None = None,
@@ -79,6 +80,7 @@ def improve(
     is_number = isinstance(minutes, numbers.Real) and not isinstance(minutes, bool)
     if not (is_number and 0 < minutes <= MOST_MINUTES):
         raise OffrlError(f"minutes must be above 0 and at most {MOST_MINUTES:,}, not {minutes!r}.")
+    env = None if env is None else env_id(env)
     cores, data = worker_count(workers), as_stream(declared_by_env(as_dataset(data), env))
     if data.has_frames:
         raise OffrlError("improve cannot judge policies on frames. Compare methods with a study.")

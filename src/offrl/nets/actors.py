@@ -101,6 +101,9 @@ class GaussianActor(eqx.Module):
     def entropy(self, features: Features, noise: Actions) -> PerStep:
         return -normal_log_prob(jnp.ones(()), self._log_std(noise)).sum(-1)
 
+    def explore(self, features: Features, noise: Actions) -> Actions:
+        return (self(features) + jnp.exp(self._log_std(noise)) * noise).clip(-1, 1)
+
     def _log_std(self, like: Actions) -> Actions:
         return jnp.broadcast_to(self.log_std.clip(LOWEST_LOG_STD, HIGHEST_LOG_STD), like.shape)
 

@@ -12,6 +12,8 @@ from offrl.data.choices import Choices
 from offrl.nets.frames import FrameEncoder, Frames, Inputs, Network, network
 from offrl.nets.layers import beside
 
+EPSILON = 0.05
+
 
 class TwinCritic(eqx.Module):
     """Two estimates of Q, which share nothing but the encoder that frames need."""
@@ -50,6 +52,42 @@ class TwinCritic(eqx.Module):
         return jnp.stack([net.on_columns(columns).reshape(actions.shape[:-1]) for net in self.nets])
 
 
+class EnsembleCritic(eqx.Module):
+    """Any number of independent estimates of Q, for observation columns."""
+
+    nets: Any
+    """One MLP whose arrays have the critic as their first axis."""
+
+    def __init__(
+        self,
+        observation: int,
+        hidden: Sequence[int],
+        action: int,
+        count: int,
+        *,
+        key: PRNGKeyArray,
+        normalised: bool = False,
+        start: float = 0.0,
+    ) -> None:
+        def one(key: PRNGKeyArray) -> Network:
+            inputs = observation + action
+            return network(inputs, hidden, 1, key=key, normalised=normalised, start=start)
+
+        self.nets = jax.vmap(one)(jax.random.split(key, count))
+
+    def __call__(self, observations: Array, actions: Array) -> Float[Array, "critic batch"]:
+        return self.with_slopes(observations, actions)[0]
+
+    def with_slopes(self, observations: Array, actions: Array) -> tuple[Array, Array]:
+        """Each critic's Q, and its gradient with respect to each action."""
+
+        def one(net: Network) -> tuple[Array, Array]:
+            q, pull = jax.vjp(lambda taken: net(beside(observations, taken))[:, 0], actions)
+            return q, pull(jnp.ones_like(q))[0]
+
+        return jax.vmap(one)(self.nets)
+
+
 class DiscreteQ(eqx.Module):
     """Q for every discrete action at once, as the mean of one or more quantiles of the return."""
 
@@ -59,6 +97,11 @@ class DiscreteQ(eqx.Module):
 
     def __call__(self, observations: Array) -> Float[Array, "batch action"]:
         return self.quantiles(observations).mean(-1)
+
+    def explore(self, observations: Array, noise: Array) -> Float[Array, "batch action"]:
+        """ε-greedy, from standard normal `noise`."""
+        is_forced = jax.scipy.special.ndtr(noise) < EPSILON / self.size
+        return self(observations) + 1e6 * is_forced
 
     def best(self, observations: Array) -> Array:
         """The allowed action with the highest Q."""

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from offrl.algorithms.conditioning import Statistic
 from offrl.data.hindsight import sums
+from offrl.data.transitions import Transitions
 from offrl.policy.controller import Controller
 from offrl.policy.inputs import (
     as_example,
@@ -78,7 +79,7 @@ class Episodes:
         is_random = samples or self.controller.explores
         self.generators = [np.random.default_rng(seed) for seed in seeds if is_random]
         self.predicted_returns = np.full(len(seeds), np.nan)
-        self.actions = np.zeros(0)
+        self.observations = self.actions = np.zeros(0)
         self._predicts = getattr(algorithm, "return_head", False)
         self._predictor_memory = self.state.memory
 
@@ -90,6 +91,9 @@ class Episodes:
             scaling, own = self.policy.scaling, self.actions.reshape(applied.shape)
             taken = np.where(np.isnan(applied), own, applied)
             self.take(scaling.encode_actions(taken[:, 0] if scaling.discrete else taken))
+        if self.policy.about.reward.code and self.controller.needs_rewards:
+            observations = observations.copy()  # the next step's reward is worked out from them
+            rewards = self._by_function(observations, rewards, applied) if self.step else rewards
         self.observations, self.rewards, self.step = observations, rewards, self.step + 1
         given = self.state, observations, rewards, self._noise() if self.generators else None
         self.actions, self.state = self.controller.step(*given, applied)
@@ -107,6 +111,15 @@ class Episodes:
 
     def unfamiliarity(self) -> np.ndarray:
         return self.controller.unfamiliarity(self.state, self.observations, self.rewards)
+
+    def _by_function(self, reached: np.ndarray, rewards: np.ndarray, applied: Any) -> np.ndarray:
+        about, taken = self.policy.about, self.actions
+        if applied is not None:
+            applied = applied.reshape(taken.shape)
+            taken = np.where(np.isnan(applied), taken, applied).astype(taken.dtype)
+        shape, ended = (len(taken), *about.layout.observation_shape), np.zeros(len(taken), bool)
+        seen, reached = self.observations.reshape(shape), reached.reshape(shape)
+        return about.reward.by_function(Transitions.played(seen, taken, rewards, ended, reached))
 
     def _noise(self) -> np.ndarray:
         size = self.policy.about.spec.action_size

@@ -69,6 +69,11 @@ def export(
     if policy.about.data_hash is None:  # format 1 kept no clusters
         policy = replace(policy, familiarity=Familiarity.fit(data, policy.scaling))
     graph = Graph(controller := controller_for(policy, target_return, values=values))
+    if policy.about.reward.code and controller.needs_rewards:
+        raise OffrlError(
+            "This policy counts down a reward function of your own, which no ONNX file can hold. "
+            "Train it on data.relabel(function), and give the file those rewards."
+        )
     shape, kind = policy.about.layout.observation_shape, np.uint8 if data.has_frames else np.float32
     state_size = sum(graph.sizes) * graph.has_state
     shapes = {"applied": (data.actions[0].size,), "reward": (), "state": (state_size,)}

@@ -1,7 +1,7 @@
 """A trained policy: raw observations in, raw actions out, in one self-contained file."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from os import PathLike
 from pathlib import Path
@@ -19,16 +19,18 @@ from offrl.data.declaring import KINDS, conformed
 from offrl.data.familiarity import Familiarity
 from offrl.data.hindsight import Hindsight
 from offrl.data.holdout import fingerprints
-from offrl.data.rewards import RewardScheme
+from offrl.data.rewards import RewardScheme, hash_of
 from offrl.data.scaling import Scaling
 from offrl.data.streams import as_stream
 from offrl.envs.task import Layout, Task
+from offrl.policy import batches
+from offrl.policy.critic import restored_critic
 from offrl.policy.episodes import Episode, Episodes, controller_for
 from offrl.runs.folder import RunFolder
 from offrl.runtime.errors import OffrlError, prefixed
 from offrl.runtime.files import require_replaceable
 from offrl.runtime.memory import make_room_for_programs
-from offrl.runtime.storage import named_arrays, read_arrays, restore, write_arrays
+from offrl.runtime.storage import Arrays, named_arrays, read_arrays, restore, write_arrays
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,14 @@ class Description:
     goal: list[float] | None
     task: Task | None
     data_hash: str | None
+    q_units: tuple[float, float] | None = None
+    """See `logged_units`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Policy:
+    """A trained policy. It takes observations and gives actions in the units of your logs."""
+
     algorithm: Algorithm
     actor: Any
     scaling: Scaling
@@ -65,6 +71,9 @@ class Policy:
     hindsight: Hindsight | None
     seen: np.ndarray
     """The fingerprints of the episodes that it was trained on."""
+    critic: Arrays = field(default_factory=dict)
+    inherited: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """As `seen`, for the runs that it goes on from."""
 
     def start(
         self,
@@ -88,11 +97,34 @@ class Policy:
         controller = controller_for(self, target_return, target, values)
         return Episode(Episodes(controller, [seed]), allow_unseen)
 
+    def predict(self, observations: Any) -> Any:
+        """The action for each of a batch of observations, for a policy with no memory.
+
+        The batch is an array with a row for each, a list, a dict of arrays or a data frame.
+        """
+        return batches.predict(self, observations)
+
+    def q_values(self, observations: Any, actions: Any = None) -> np.ndarray:
+        """The critics' mean Q for each observation and action, by default the policy's own.
+
+        It is a discounted sum of the rewards that were trained on, in their own units.
+        """
+        return batches.q_values(self, observations, actions)
+
+    @cached_property
+    def restored_critic(self) -> tuple[Any, Any]:
+        return restored_critic(self.algorithm, self.critic, self.about.spec)
+
     def has_seen(self, data: Dataset) -> np.ndarray:
         """Per episode of `data`, whether the policy was trained on it, or on a part of it."""
+        seen, known = np.zeros(data.episodes, bool), self.inherited
         if data.content_hash == self.about.data_hash:  # fingerprints of short episodes collide
-            return ~self.algorithm.held_out_rows(data)[data.last_rows]
-        return data.per_episode(np.isin(fingerprints(data, self.scaling), self.seen)) > 0
+            seen = ~self.algorithm.held_out_rows(data)[data.last_rows]
+        else:
+            known = np.append(known, self.seen)
+        if known.size:
+            seen |= data.per_episode(np.isin(fingerprints(data, self.scaling), known)) > 0
+        return seen
 
     def fitted(self, data: Dataset) -> Dataset:
         """`data` with the policy's categories and limits. It is refused if it has other columns."""
@@ -149,11 +181,14 @@ class Policy:
         return _form(self.algorithm, jax.tree.structure(self.actor))
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Write the one file that `load_policy` needs."""
         require_replaceable(Path(path), rb"\"algorithm\": ")
-        arrays = named_arrays(self.actor, "actor") | {"seen": self.seen}
+        arrays = named_arrays(self.actor, "actor") | self.critic
+        arrays |= {"seen": self.seen, "inherited": self.inherited}
         for name in ("scaling", "familiarity", "hindsight"):
             arrays |= named_arrays((part := getattr(self, name)) and asdict(part), name)
-        write_arrays(Path(path), arrays, asdict(self.about))
+        about = replace(self.about, reward=self.about.reward.stored)
+        write_arrays(Path(path), arrays, asdict(about))
 
     def __repr__(self) -> str:
         return f"Policy({self.about.algorithm!r}, trained on {self.about.layout.origin.name!r})"
@@ -164,8 +199,8 @@ def load_policy(
 ) -> Policy:
     """Open a run folder's policy, or a policy file. Needs neither the data nor an environment.
 
-    No file holds code, so a feature or aggregator of your own is given again in `functions`, under
-    its setting's name.
+    No file holds code, so a function of your own is given again in `functions`, under its
+    setting's name or as "reward".
     """
     file = Path(path).expanduser()
     if not file.is_file():
@@ -181,10 +216,15 @@ def load_policy(
             about = TypeAdapter(Description).validate_python(stored)
             scaling, seen = Scaling(**fields("scaling.")), arrays["seen"]
             familiarity = Familiarity(**fields("familiarity."))
-            hindsight = Hindsight(**kept) if (kept := fields("hindsight.")) else None
+            hindsight = Hindsight(**own) if (own := fields("hindsight.")) else None
         except (ValidationError, TypeError, KeyError) as error:
             raise OffrlError("not a policy file. A run's is policy.safetensors.") from error
-        for name in functions or ():
+        functions = dict(functions or {})
+        if about.reward.code and (function := functions.pop("reward", None)):
+            if hash_of(function) != about.reward.code:
+                raise OffrlError("it was trained with another reward function than this one.")
+            about = replace(about, reward=replace(about.reward, function=function))
+        for name in functions:
             if not str(about.settings.get(name)).startswith(custom.PREFIX):
                 raise OffrlError(f"its {name!r} is not a function of your own.")
         if about.algorithm not in algorithm_names():
@@ -192,10 +232,12 @@ def load_policy(
                 f"its algorithm, {about.algorithm!r}, is not known here. Install the package that "
                 "declares it, or call offrl.register_algorithm before you open the policy."
             )
-        algorithm = configure(about.algorithm, "paper", about.settings | dict(functions or {}))
+        algorithm = configure(about.algorithm, "paper", about.settings | functions)
         state = jax.eval_shape(lambda: algorithm.init(jax.random.key(0), about.spec))
         actor = restore(state.actor, arrays, "actor")
-        return Policy(algorithm, actor, scaling, about, familiarity, hindsight, seen)
+        critic = {name: x for name, x in arrays.items() if name.startswith("critic.")}
+        kept = familiarity, hindsight, seen, critic, arrays.get("inherited", seen[:0])
+        return Policy(algorithm, actor, scaling, about, *kept)
 
 
 @dataclass(frozen=True, eq=False)

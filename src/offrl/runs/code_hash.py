@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "b8c321ab"
+SHIPPED_METHODS = "4b74e4b1"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))

@@ -11,7 +11,7 @@ Record = dict[str, Any]
 FiniteFloat = Annotated[float, Field(gt=-1e100, lt=1e100)]
 Pair = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
-BINDING = ("code", "environment code", "adjustments")
+BINDING = ("code", "environment code", "reward code", "adjustments")
 """The facts of `provenance` in which a run that is to be continued may not differ."""
 
 
@@ -22,6 +22,7 @@ class _Shape(BaseModel):
 class _Reward(_Shape):
     name: str
     threshold: FiniteFloat | None
+    code: str | None = None
 
 
 class _Data(_Shape):
@@ -50,6 +51,27 @@ class _Task(_Shape):
     whole_actions: bool = False
 
 
+class _Tuning(_Shape):
+    search: str
+    space: dict[str, str]
+    chosen: Record
+    trials: int
+    seeds: list[int]
+    runs: int
+    updates: int
+    seconds: FiniteFloat
+    result: FiniteFloat
+    datasets: list[str]
+
+
+class _InStudy(_Shape):
+    variant: str | None = None
+    dataset_settings: list[str] = []
+    whole_dataset: str = ""
+    data_fraction: FiniteFloat = 1
+    tuning: _Tuning | None = None
+
+
 class RunShape(_Shape):
     algorithm: str
     preset: str
@@ -66,6 +88,8 @@ class RunShape(_Shape):
     versions: dict[str, str]
     adjustments: dict[str, int] = {}
     finetuned_from: int = 0
+    continued_from: int = 0
+    study: _InStudy = Field(default_factory=_InStudy)
 
 
 class _Scores(_Shape):
@@ -150,6 +174,8 @@ def identity(record: Record) -> Record:
         "estimated": record["estimated"],
         "matched feature": record["matched"],
         "fine-tuned from": record.get("finetuned_from"),
+        "continued from": record.get("continued_from"),
+        "variant": record.get("study", {}).get("variant"),
         "env": task.get("env"),
         "env settings": task.get("kwargs"),
         "time limit": task.get("max_episode_steps"),
@@ -165,6 +191,7 @@ def provenance(record: Record) -> Record:
     return {
         "code": record.get("code"),
         **stated,
+        "reward code": record["reward"].get("code"),
         "revision": record.get("revision", 1),
         "target": record.get("default_target"),
         "adjustments": record.get("adjustments") or None,
@@ -184,6 +211,8 @@ def _phrase(key: str, stored: Any, wanted: Any) -> str:
         "data hash": "it was trained on other data",
         "code": "the method's code has changed",
         "environment code": "the environment's code has changed",
+        "reward code": "the reward function has changed",
+        "continued from": "it did not start from the same run",
         "adjustments": "an earlier offrl took other rewards or endings from this data",
         "is readable": "its run.json is damaged",
         "resumed with": "it was resumed with other versions",

@@ -20,6 +20,7 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
 from offrl.nets.frames import Frames
+from offrl.policy.trained import Description
 from offrl.runtime.errors import OffrlError
 from offrl.training.conditions import logged_conditions
 from offrl.training.value_checks import HeldOutCheck
@@ -43,6 +44,11 @@ class Prepared(NamedTuple):
     """The fingerprints of the other episodes."""
     familiarity: Familiarity | None
     """For a policy that looks back. Others share their problem's."""
+    reward_range: tuple[float, float]
+    """Under the reward scheme."""
+    ends_at_goal: bool
+    """Under that scheme, the only reward is a 1 that ends the episode."""
+    inherited: np.ndarray = np.zeros(0, np.int64)
 
 
 def require_learnable(name: str, algorithm: Algorithm, data: Dataset) -> None:
@@ -67,13 +73,20 @@ def prepare(
     scaling: Scaling,
     scheme: RewardScheme,
     steps: Steps | None = None,
+    earlier: Description | None = None,
 ) -> Prepared:
-    """`steps` are on the device, where other runs share them."""
+    """`steps` are on the device, where other runs share them.
+
+    Networks that go on from an `earlier` policy keep its inputs and its unit of reward.
+    """
     held = algorithm.held_out_rows(data)
     held_episodes = held[data.last_rows]
     seen = seen_fingerprints(data, scaling, held_episodes)  # first, while memory is free
     rewards, memory = scheme.relabel(data), None
-    if algorithm.remembers(data):
+    paid = float(rewards.min()), float(rewards.max())
+    if earlier:
+        memory = earlier.spec.memory
+    elif algorithm.remembers(data):
         depth = None if isinstance(algorithm.lookback, str) else algorithm.lookback
         memory = Identification.of(data, scaling).memory(data, depth)
     spec = Spec.of(scaling, int(data.lengths.max()), memory)
@@ -81,7 +94,8 @@ def prepare(
     if memory and memory.steps:
         familiarity = Familiarity.fit(data, scaling).of_process(data, scaling)
     if memory:
-        rewards = rewards if algorithm.keeps_limits or scheme.name != "dense" else penalised(data)
+        if scheme.is_dense and not algorithm.keeps_limits:
+            rewards = penalised(replace(data, rewards=rewards))
         (data, scaling), steps = memory.view(data, scaling), None
     usable = algorithm.eligible_rows(data, rewards)
     if memory and algorithm.needs_order:  # a move beyond the largest is no action of the policy's
@@ -94,7 +108,9 @@ def prepare(
             f"{data.origin.name}: no step has a known next observation, so there is nothing to "
             "learn from. Add 'next_observations', or use bc."
         )
-    unit = algorithm.reward_unit(data, rewards, scheme.is_binary)
+    unit = (
+        earlier.reward_unit if earlier else algorithm.reward_unit(data, rewards, scheme.is_binary)
+    )
     trained_on = np.flatnonzero(data.whole & ~held_episodes)
     returns = data.per_episode(rewards)[trained_on]
     best = int(trained_on[returns.argmax()])
@@ -115,10 +131,14 @@ def prepare(
     steps = steps or on_device(Steps.for_training(data, scaling))
     single = held if held.any() and not held_episodes.any() else None
     buffer = Buffer.build(data, scaling, rewards / unit, weights, stack, conditions, steps, single)
-    buffer = buffer.with_extras(algorithm.extras(data, rewards, scaling, weights), data.steps)
+    buffer = buffer.with_extras(
+        algorithm.extras(data, rewards / unit, scaling, weights), data.steps
+    )
     to_go = np.asarray(buffer.returns_to_go)[: data.steps]
     is_binary = (np.isclose(to_go, 0) | np.isclose(to_go, 1 / unit)).all()
     spec = replace(spec, binary_returns=bool(is_binary))
+    if earlier:  # it decides the networks' shapes
+        spec = replace(spec, horizon=earlier.spec.horizon)
     if isinstance(algorithm, HasCritic) and (rows := np.flatnonzero(usable * held)).size:
         check = HeldOutCheck.of(algorithm, data, buffer, rows, unit)
 
@@ -143,4 +163,6 @@ def prepare(
         hindsight=hindsight,
         seen=seen,
         familiarity=familiarity,
+        reward_range=paid,
+        ends_at_goal=np.array_equal(rewards, data.terminals),
     )

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from offrl.algorithms.base import Algorithm, SharesPhases, Spec
+from offrl.algorithms.learner import with_fresh_schedules
 from offrl.data.buffer import Buffer
 from offrl.runs.folder import RunFolder
 from offrl.runs.records import Record
@@ -134,6 +135,11 @@ class Trainer:
     def load(self, arrays: Arrays) -> None:
         self.state = self._restored(arrays)
         self.extras = {name: x for name, x in arrays.items() if not name.startswith("state.")}
+
+    def start_from(self, arrays: Arrays) -> None:
+        """Another run's checkpoint, whose learning rates have run their course."""
+        self.load(arrays)
+        self.state = with_fresh_schedules(self.state)
 
     def _restored(self, arrays: Arrays) -> Any:
         return restore(loop.initial_state.eval_shape(self.algorithm, self.spec, 0), arrays, "state")

@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy
 
 from offrl.algorithms.base import Algorithm, HasCritic
-from offrl.data.buffer import Buffer, sole_rewards
+from offrl.data.buffer import Buffer, discounted_returns, sole_rewards
 from offrl.data.dataset import Dataset
 from offrl.data.segments import Batch
+from offrl.policy.critic import compiled_q
 
 MOST_ROWS, MOST_FRAME_ROWS = 2048, 128
 COLLAPSE = 0.75
@@ -20,9 +20,10 @@ COLLAPSE = 0.75
 
 
 def discounted_to_go(rewards: np.ndarray, discount: float, terminated: bool) -> np.ndarray:
-    """Q looks past a time limit, so there the episode's mean reward is taken to go on for ever."""
-    beyond = 0.0 if terminated else rewards.mean() / (1 - discount)
-    return scipy.signal.lfilter([1], [1, -discount], np.append(beyond, rewards[::-1]))[:0:-1]
+    """For one episode."""
+    last = len(rewards) - 1
+    endings = terminated & (np.arange(len(rewards)) == last)
+    return discounted_returns(rewards, discount, np.array([last]), endings)
 
 
 @partial(jax.jit, static_argnums=0)
@@ -31,12 +32,6 @@ def _on_transitions(algorithm: HasCritic, state: Any, batch: Batch) -> Any:
         q = algorithm.q(state, batch.observations, batch.actions)
         target = algorithm.backup(batch, algorithm.next_value(state, batch, jax.random.key(0)))
     return jnp.sqrt(jnp.square(q - target).mean()), q.mean()
-
-
-@partial(jax.jit, static_argnums=0)
-def _q(algorithm: HasCritic, state: Any, observations: Any, actions: Any) -> jax.Array:
-    with jax.default_matmul_precision("highest"):
-        return algorithm.q(state, observations, actions)
 
 
 @dataclass(frozen=True)
@@ -123,7 +118,7 @@ class RolloutCheck:
 
     def q(self, history: Batch) -> np.ndarray:
         newest = history.observations[:, -1], history.actions[:, -1]
-        return np.asarray(_q(self.algorithm, self.state, *newest))
+        return np.asarray(compiled_q(self.algorithm, self.state, *newest))
 
     def against(self, episodes: list[tuple[np.ndarray, np.ndarray, bool]]) -> dict[str, float]:
         """Each episode is its estimates, its rewards, and whether it terminated."""

@@ -1,7 +1,7 @@
 """What the value learners share: reward scaling, critics and the Bellman backup."""
 
 from abc import abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from offrl.data.segments import Batch
 from offrl.nets.critics import TwinCritic
 
 RETURN_TEMPERATURE = 0.05
+EXPLORATION_NOISE = 0.1
 
 
 class Batches(NamedTuple):
@@ -26,7 +27,7 @@ class Batches(NamedTuple):
     weighted: Batch
 
 
-def td_loss(q: Float[Array, "2 batch"], target: Values) -> Array:
+def td_loss(q: Float[Array, "critic batch"], target: Values) -> Array:
     """Each critic's mean squared error, summed."""
     return jnp.square(q - jax.lax.stop_gradient(target)[None]).mean(-1).sum()
 
@@ -81,6 +82,18 @@ class ValueLearner(Algorithm):
     def q(self, state: Any, observations: Array, actions: Array) -> Values:
         """The method's estimate of each action's discounted return."""
         return state.critic.net(observations, actions).mean(0)
+
+    def explore(self, actor: Any, history: Batch, memory: Any, noise: Array) -> tuple[Array, Any]:
+        """A draw from the actor or, if it has no distribution, its action with a little noise."""
+        if hasattr(actor, "explore"):
+            return actor.explore(history.observations[:, -1], noise), memory
+        action, memory = self.act(actor, history, memory)
+        return (action + EXPLORATION_NOISE * noise).clip(-1, 1), memory
+
+    @property
+    def online(self) -> Self:
+        """The method as `finetune` continues it."""
+        return self
 
     def adam(self, rate: float) -> Optimiser:
         return adam(rate, self.schedule, self.steps)

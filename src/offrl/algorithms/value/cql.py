@@ -238,12 +238,15 @@ class CQL(ValueLearner):
         policy = Learner(clone.net, state.policy.optimiser_state)
         return state._replace(policy=policy, clone=clone), {"action_loss": loss}
 
-    def update(self, state: Any, batches: Batches, key: PRNGKeyArray) -> tuple[Any, Metrics]:
+    def update(
+        self, state: Any, batches: Batches, key: PRNGKeyArray, floor: Values | None = None
+    ) -> tuple[Any, Metrics]:
+        """`floor` is Cal-QL's: the least that the policy's own actions count for in the gap."""
         weight = self.penalty_weight * (jnp.exp(state.log_multiplier.net) if self.lagrange else 1)
         if isinstance(state, DiscreteState):
             state, metrics = self._update_discrete(state, batches, weight)
         else:
-            state, metrics = self._update_continuous(state, batches, weight, key)
+            state, metrics = self._update_continuous(state, batches, weight, floor, key)
         if self.lagrange:
             excess = self.penalty_weight * (metrics["gap"] - self.target_gap)
             given = state.log_multiplier, excess, self.adam(self.critic_rate)
@@ -261,11 +264,15 @@ class CQL(ValueLearner):
         backup: Values,
         drawn: tuple[Array, Array],
         weight: Any,
+        floor: Values | None,
     ) -> tuple[Array, Metrics]:
         (actions, log_probs), (batch, weighted), critic = drawn, batches, state.shown_clone(net)
         q = critic(weighted.observations, jnp.concatenate([weighted.actions[None], actions]))
         logged = q[:, 0] if batch is weighted else critic(batch.observations, batch.actions)
         error = td_loss(logged, backup)
+        if floor is not None:  # the logged and the uniform actions come first
+            kept, own = jnp.split(q, [1 + self.action_samples], axis=1)
+            q = jnp.concatenate([kept, jnp.maximum(own, floor[None, None])], axis=1)
         gaps = jax.vmap(lambda own: self._gap(own[1:], log_probs, own[0]))(q)
         metrics = {"critic_loss": error, "gap": gaps.mean(), "q": logged.mean()}
         return error + weight * gaps.sum(), metrics
@@ -300,7 +307,7 @@ class CQL(ValueLearner):
         return target(drawn[1:]).min(0).max(0) if self.best_backup else target(drawn[0]).min(0)
 
     def _update_continuous(
-        self, state: State, batches: Batches, weight: Array | float, key: PRNGKeyArray
+        self, state: State, batches: Batches, weight: Any, floor: Values | None, key: PRNGKeyArray
     ) -> tuple[State, Metrics]:
         (batch, weighted), (normal_key, uniform_key) = batches, jax.random.split(key)
         draws, action_size = self.action_samples, batch.actions.shape[-1]
@@ -330,6 +337,7 @@ class CQL(ValueLearner):
             backup,
             (actions, log_probs),
             weight,
+            floor,
         )
         target = polyak(state.target, critic.net, self.target_rate)
         metrics |= {

@@ -44,7 +44,8 @@ def value_loss(value: Network, batch: Batch, q: Values, expectile: float) -> tup
     return expectile_loss(q - value(batch.observations)[:, 0], expectile).mean(), None
 
 
-def actor_loss(actor: Actor, batch: Batch, weights: Values) -> tuple[Array, None]:
+def weighted_cloning_loss(actor: Actor, batch: Batch, weights: Values) -> tuple[Array, None]:
+    """The actor's cloning error with a weight for each example, as a loss for `descend`."""
     return (weights * actor.error(batch.observations, batch.actions)).mean(), None
 
 
@@ -133,5 +134,7 @@ class IQL(ValueLearner):
         q = state.target(batch.observations, batch.actions).min(0)
         advantages = q - critics.value.net(batch.observations)[:, 0]
         weights = advantage_weight(advantages, self.inverse_temperature)
-        policy, loss, _ = state.policy.descend(actor_loss, self.actor_optimiser, batch, weights)
+        policy, loss, _ = state.policy.descend(
+            weighted_cloning_loss, self.actor_optimiser, batch, weights
+        )
         return State(policy, *critics), metrics | {"actor_loss": loss}

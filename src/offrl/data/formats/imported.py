@@ -1,10 +1,11 @@
-"""What `offrl import` writes: a Minari dataset, and beside it the same steps as flat arrays.
+"""What `offrl import` and `save` write: a Minari dataset, and the same steps as flat arrays.
 
 offrl reads the flat ones. They open at once, however many episodes there are, and they say where
 each step led, which Minari takes to be the following row.
 """
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,8 @@ from offrl.data.dataset import UNKNOWN, Dataset, Origin
 from offrl.data.formats import minari_writing, npz
 from offrl.data.formats.minari_writing import Recording
 from offrl.data.schema import Schema
-from offrl.runtime.errors import OffrlError, prefixed
+from offrl.runtime.errors import OffrlError, prefixed, printable
+from offrl.runtime.files import built_aside
 
 STEPS_FILE = "steps.npz"
 ARRAYS = ("states", "next_rows", "actions", "rewards", "terminals", "timeouts", "offsets")
@@ -33,6 +35,21 @@ class About:
     discrete: bool
     notes: tuple[str, ...]
     has_breaks: bool
+
+
+def free_folder(out: str | PathLike[str]) -> Path:
+    folder = Path(out).expanduser().resolve()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise OffrlError(f"{out} exists already. Choose another name, or delete it.")
+    return folder
+
+
+def save(data: Dataset, out: str | PathLike[str]) -> Dataset:
+    folder = free_folder(out)
+    data = replace(data, origin=replace(data.origin, name=printable(folder.name)))
+    with built_aside(folder) as staging:
+        write(staging, data)
+    return replace(data, source=str(folder))
 
 
 def write(folder: Path, data: Dataset) -> None:
@@ -55,12 +72,14 @@ def write(folder: Path, data: Dataset) -> None:
     if is_packed:
         bounds = bounds[np.linspace(0, data.episodes, PACKS + 1).astype(int)]
     about = About(origin, data.schema, data.discrete, data.notes, data.has_breaks)
-    metadata = {
+    metadata: dict[str, Any] = {
         "dataset_id": origin.name,
         "observation_names": origin.observation_names,
         "action_names": origin.action_names,
         "offrl": asdict(about),
     }
+    if origin.reference_returns:
+        metadata["ref_min_score"], metadata["ref_max_score"] = origin.reference_returns
     minari_writing.write(folder, map(recording, bounds, bounds[1:]), *_spaces(data), metadata)
     arrays = {key: x for key in (*ARRAYS, "table_rows") if (x := getattr(data, key)) is not None}
     np.savez(folder / "data" / STEPS_FILE, **arrays)
@@ -96,6 +115,7 @@ def _is_sound(data: Dataset, steps: int) -> bool:
         UNKNOWN <= data.next_rows.min() <= data.next_rows.max() < len(data.states)
         and np.array_equal(data.offsets[[0, -1]], [0, steps])
         and (data.lengths > 0).all()
+        and all(0 <= number < data.episodes for number in data.origin.targets)
         and len(data.origin.observation_names) in (0, seen)
         and len(data.origin.action_names) in (0, taken)
         and all(0 <= x.column < seen and x.labels for x in schema.observations)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from offrl.catalog import as_dataset
 from offrl.data.dataset import Dataset
+from offrl.envs.given import Env
 from offrl.evaluation.analysis import figures
 from offrl.evaluation.analysis.measuring import measure
 from offrl.evaluation.rollout import MOST_AT_ONCE, task_for
@@ -18,7 +19,7 @@ from offrl.runtime.files import require_replaceable, write_page
 
 def analyze(
     run: str | PathLike[str],
-    env: str | None = None,
+    env: Env | None = None,
     *,
     data: Dataset | str | PathLike[str] | None = None,
     episodes: int = 10,
