@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from toys import tank_arrays
+from toys import tank_arrays, worked_example
 
 import offrl
 from offrl import algorithms
@@ -16,7 +16,7 @@ DOCS = ROOT / "docs"
 
 def test_the_worked_example_is_short_and_learns(monkeypatch, tmp_path):
     monkeypatch.setattr(algorithms, "_REGISTRY", dict(algorithms._REGISTRY))
-    code = re.search(r"```python\n(.*?)```", (DOCS / "adding-an-algorithm.md").read_text(), re.S)[1]
+    code = worked_example()
     assert len(code.splitlines()) < 80
     exec(code, {"__name__": __name__})
     data = offrl.Dataset.from_arrays(**tank_arrays())
@@ -33,6 +33,13 @@ def test_the_results_page_is_what_the_committed_results_give(monkeypatch):
     import page
 
     assert page.PAGE.read_text() == page.text()
+
+
+def test_the_api_reference_is_what_the_docstrings_give(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    import api_reference
+
+    assert api_reference.PAGE.read_text() == api_reference.text()
 
 
 def test_a_claim_holds_only_if_every_interval_is_on_its_side(monkeypatch):

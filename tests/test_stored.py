@@ -1,12 +1,12 @@
 """What users stored in format 1 opens unchanged. Never rewrite tests/stored: add to it."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from toys import worked_example
 
 import offrl
 from offrl import algorithms
@@ -37,7 +37,7 @@ def test_a_policy_acts_as_it_did(name, data):
 @pytest.mark.parametrize("name", EXPECTED["actions"])
 def test_a_run_is_reported_and_resumes_from_its_checkpoint(name, data, tmp_path, caplog):
     run = RunFolder(shutil.copytree(STORED / name, tmp_path / name))
-    assert [each.status for each in offrl.write_report(tmp_path).runs] == ["done"]
+    assert [each.status for each in offrl.write_report(tmp_path).comparison.runs] == ["done"]
     run.result_file.unlink()
     policy = offrl.train(name, data, out=run.path, settings=run.record()["settings"])
     assert "Training again" not in caplog.text
@@ -52,8 +52,7 @@ CASES = json.loads((FAMILIES / "expected.json").read_text())
 def stored(tmp_path, monkeypatch):
     """Tiny runs of every method, made by the release that wrote format 1."""
     monkeypatch.setattr(algorithms, "_REGISTRY", dict(algorithms._REGISTRY))
-    page = (Path(__file__).parents[1] / "docs" / "adding-an-algorithm.md").read_text()
-    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], {"__name__": __name__})
+    exec(worked_example(), {"__name__": __name__})
     monkeypatch.chdir(shutil.copytree(FAMILIES, tmp_path / "stored"))
 
 
@@ -87,7 +86,9 @@ def test_a_study_keeps_its_runs_and_finishes_the_rest(stored):
     done, unfinished = runs_under(Path("study"))
     kept, result = done.policy_file.read_bytes(), unfinished.result()
     unfinished.result_file.unlink()
-    assert [each.status for each in offrl.run_study("grid.toml", "study").runs] == ["done"] * 2
+    assert [each.status for each in offrl.run_study("grid.toml", "study").comparison.runs] == [
+        "done"
+    ] * 2
     assert done.policy_file.read_bytes() == kept
     assert unfinished.result()["return_mean"] == pytest.approx(result["return_mean"], rel=1e-3)
 
@@ -106,3 +107,15 @@ def test_a_stored_policy_is_exported_with_its_own_data_only(stored):
     assert offrl.export(policy, "dt.onnx", data)["largest_difference"] < 1e-4
     with pytest.raises(offrl.OffrlError, match="not the data"):
         offrl.export(policy, "dt.onnx", data.only(np.arange(data.episodes) < 5))
+
+
+def test_a_method_written_for_that_release_finds_its_parts():
+    from offrl.algorithms.base import Algorithm, BelowOne, Positive, Sizes
+    from offrl.algorithms.learner import Learner, adam
+    from offrl.data.buffer import has_target, largest_return
+    from offrl.nets.actors import DeterministicActor
+    from offrl.nets.layers import MLP
+
+    parts = Algorithm, BelowOne, Positive, Sizes, Learner, adam, has_target, largest_return
+    public = [getattr(offrl.kit, name) for name in offrl.kit.__all__]
+    assert all(each in public for each in (*parts, DeterministicActor, MLP))

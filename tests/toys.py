@@ -1,6 +1,7 @@
 """A small task with a known best policy, in awkward units, and helpers that tests share."""
 
 import json
+import re
 import subprocess
 import sys
 import tempfile
@@ -210,6 +211,22 @@ def write_study(folder, data, *, seeds=2, steps=50, more=""):
         f"eval_episodes = 2\nsettings.bc.hidden = [48, 48]\n{more}"
     )
     return "study", folder / "grid.toml", "--out", folder / "out", "--env", "toys:Tank-v0"
+
+
+def planned(file):
+    from offrl.study.definition import read_study  # commands import this module, and need not wait
+    from offrl.study.grid import Grid
+
+    return Grid.of(read_study(file), file.parent, None).planned(file.parent / "out")
+
+
+def examples_in(page):
+    text = (Path(__file__).parents[1] / "docs" / page).read_text()
+    return re.findall(r"```python\n(.*?)```", text, re.S)
+
+
+def worked_example():
+    return next(x for x in examples_in("adding-an-algorithm.md") if "class AboveAverage" in x)
 
 
 def statuses(study):

@@ -8,7 +8,7 @@ import numpy as np
 from claims import claims, qcs_goals
 from table import FOLDER, by_cell, read, scores
 
-from offrl.study.grid import find_study, read_study
+from offrl.study.definition import find_study, read_study
 
 PAGE = FOLDER.parent / "docs" / "results.md"
 

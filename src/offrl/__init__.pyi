@@ -1,9 +1,11 @@
+from . import kit as kit
 from .algorithms import register_algorithm as register_algorithm
 from .catalog import load_dataset as load_dataset
 from .collection.collecting import collect as collect
 from .collection.collecting import record as record
 from .data.dataset import Dataset as Dataset
 from .data.importing import import_table as import_table
+from .data.transitions import Transitions as Transitions
 from .evaluation.analysis.page import analyze as analyze
 from .evaluation.estimation.estimating import estimate as estimate
 from .evaluation.matching import match as match
@@ -12,9 +14,11 @@ from .evaluation.rollout import evaluate as evaluate
 from .experiments.finetuning import finetune as finetune
 from .experiments.training import train as train
 from .improving.improve import improve as improve
+from .pages.drawing import keep_figures as keep_figures
 from .policy.exporting import export as export
 from .policy.trained import Policy as Policy
 from .policy.trained import load_policy as load_policy
 from .runtime.errors import OffrlError as OffrlError
+from .study.outcome import StudyResults as StudyResults
 from .study.report import write_report as write_report
 from .study.running import run_study as run_study

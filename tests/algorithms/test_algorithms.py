@@ -67,7 +67,9 @@ VALUE_LEARNERS = [
     ("cql", {"penalty_weight": 0.0}),
     ("rebrac", {"critic_cloning": 0.0}),
     ("awr", {"target_rate": 1.0}),
-    *((name, {}) for name in ("td3-bc", "bcq", "bear", "brac")),
+    *((name, {}) for name in ("td3-bc", "bcq", "bear", "brac", "awac", "fql")),
+    ("edac", {"temperature": 1e-6}),
+    ("cal-ql", {"penalty_weight": 0.0}),
 ]
 
 

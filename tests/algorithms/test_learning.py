@@ -15,7 +15,7 @@ from toys import at_defaults, ledge_arrays, tank_arrays
 
 from offrl.algorithms import algorithm_names
 
-ON_THE_LEDGE = ("cql", "iql", "td3-bc", "weighted-bc", "trust-ac", "model-ac")
+ON_THE_LEDGE = ("cql", "iql", "td3-bc", "awac", "weighted-bc", "trust-ac", "model-ac")
 VARIANTS = ("dc-hybrid", "dt-learned-attention", "odt", "bdt", "dt-ae", "dt-cpc", "dt-e2e")
 ELSEWHERE = ("plant-search",)  # on a plant
 

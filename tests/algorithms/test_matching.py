@@ -251,7 +251,7 @@ def test_a_study_and_the_command_take_the_distance_as_lower_is_better(tmp_path):
         "steps = 1000\neval_episodes = 1\nsettings.bc.hidden = [16]\n"
         "settings.cdt = { width = 16, blocks = 1, batch_size = 32 }"
     )
-    study = offrl.run_study(tmp_path / "grid.toml", tmp_path, env="Tank-v0", workers=1)
+    study = offrl.run_study(tmp_path / "grid.toml", tmp_path, env="Tank-v0", workers=1).comparison
     assert verdicts_of(study)[0].contenders[0] == "cdt"
     assert "Target and achieved histograms" in (tmp_path / "report.html").read_text()
     run = study.runs[-1]

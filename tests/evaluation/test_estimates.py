@@ -226,7 +226,7 @@ def test_a_study_with_no_environment_estimates_its_runs(tmp_path):
     file = write_hdf5(tmp_path / "tank.h5", tank_arrays(400, good_share=0.5, noise=15.0))
     grid = f'algorithms = ["weighted-bc"]\ndatasets = ["{file.name}"]\nseeds = 1\nsteps = 1000'
     (tmp_path / "grid.toml").write_text(grid)
-    (run,) = offrl.run_study(tmp_path / "grid.toml", tmp_path / "out").runs
+    (run,) = offrl.run_study(tmp_path / "grid.toml", tmp_path / "out").comparison.runs
     assert (run.result["verdict"], run.result["episodes"]) == ("better", 80)
     assert "Use weighted-bc" in (tmp_path / "out" / "report.html").read_text()
 

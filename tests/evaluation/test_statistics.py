@@ -6,6 +6,7 @@ from scipy import stats
 
 from offrl.evaluation.statistics import (
     clearly_above,
+    improvement_interval,
     interquartile_mean,
     mean_estimate,
     performance_profile,
@@ -69,3 +70,13 @@ def test_aggregates_against_known_values():
     assert interquartile_mean(first).value == pytest.approx(4)
     assert probability_of_improvement(first, second) == (1.5 / 4 + 1) / 2
     assert performance_profile(first, np.array([0, 2, 5])).tolist() == [1, 0.75, 0]
+
+
+@pytest.mark.parametrize(("lead", "datasets"), [(0, 1), (1, 1), (3, 1), (1, 4)])
+def test_the_interval_for_the_probability_of_improvement_covers_it(lead, datasets):
+    random, truth, covered = np.random.default_rng(0), stats.norm.cdf(lead / 2**0.5), []
+    for _ in range(200):
+        first, second = (dict(enumerate(random.normal(x, 1, (datasets, 3)))) for x in (lead, 0))
+        low, high = improvement_interval(first, second)
+        covered.append(low <= truth <= high)
+    assert np.mean(covered) >= 0.9

@@ -118,7 +118,9 @@ def test_an_edited_environment_is_noticed(tank_file, tmp_path, monkeypatch):
 def test_a_study_keeps_outdated_runs_and_trains_beside_them(tank_file, tmp_path):
     (tmp_path / "helpers.py").write_text(HELPERS)
     script = "import offrl, method; offrl.register_algorithm('mine', method.Mine)\n"
-    script += "print(offrl.run_study('grid.toml', 'out', env='toys:Tank-v0').runs[0].value)"
+    script += (
+        "print(offrl.run_study('grid.toml', 'out', env='toys:Tank-v0').comparison.runs[0].value)"
+    )
     (tmp_path / "grid.toml").write_text(
         f'algorithms = ["mine"]\ndatasets = ["{tank_file}"]\nseeds = 1\nsteps = 200'
     )
@@ -130,7 +132,9 @@ def test_a_study_keeps_outdated_runs_and_trains_beside_them(tank_file, tmp_path)
     first = study()
     assert study(*EDITS[0]) != first == study()
     assert (
-        len(runs_under(tmp_path / "out")) == len(offrl.write_report(tmp_path / "out").methods) == 2
+        len(runs_under(tmp_path / "out"))
+        == len(offrl.write_report(tmp_path / "out").comparison.methods)
+        == 2
     )
 
 

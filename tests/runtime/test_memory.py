@@ -6,7 +6,7 @@ import h5py
 import jax
 import numpy as np
 import pytest
-from toys import tank_arrays, write_hdf5, write_study
+from toys import planned, tank_arrays, write_hdf5, write_study
 
 import offrl
 from offrl.data import blocks, steps
@@ -16,8 +16,7 @@ from offrl.data.inspection import summarise
 from offrl.data.scaling import Scaling
 from offrl.data.sharing import Shared
 from offrl.runtime import memory
-from offrl.study.grid import plan, read_study
-from offrl.study.sharing import read_inputs
+from offrl.study.sources import read_inputs
 
 
 @pytest.fixture
@@ -65,8 +64,10 @@ def test_a_callers_arrays_are_copied_unless_it_allows_otherwise():
 def test_workers_compute_on_one_copy_in_the_shared_file(singles, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "LARGEST_COPY", 0)
     write_study(tmp_path, singles)
-    job, _ = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
-    data, shared = Shared.of(*read_inputs(job), tmp_path / "shared").mapped()
+    job, _ = planned(tmp_path / "grid.toml")
+    data, shared = Shared.of(
+        *read_inputs(job.source, job.run.problem, {}), tmp_path / "shared"
+    ).mapped()
     np.testing.assert_equal(data.states, offrl.load_dataset(singles).states)
     assert not data.states.flags.writeable
     assert on_device(shared).states.unsafe_buffer_pointer() == data.states.ctypes.data

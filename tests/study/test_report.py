@@ -62,7 +62,7 @@ def test_the_verdict_names_a_winner_only_when_seeds_allow(add, tmp_path):
     add("iql", [50, 52, 54])
     add("dt", [60, 70, 80], "sparse")
     add("iql", [45, 65, 85], "sparse")
-    comparison = offrl.write_report(tmp_path)
+    comparison = offrl.write_report(tmp_path).comparison
     assert [each.headline for each in verdicts_of(comparison)] == [
         "dt is best",
         "Too close to call",
@@ -96,7 +96,7 @@ def test_unlike_runs_are_never_pooled(add, tmp_path):
 
 def test_without_references_returns_are_raw_and_stay_out_of_aggregates(add, tmp_path):
     add("dt", [60, 70], task={"reference_returns": None})
-    comparison = offrl.write_report(tmp_path)
+    comparison = offrl.write_report(tmp_path).comparison
     assert "| raw return | -35.0 ± 7.1" in (tmp_path / "results.md").read_text()
     assert comparison.across_datasets("dense") == {}
 
@@ -153,7 +153,7 @@ def test_an_output_that_the_user_changed_or_wrote_is_kept(add, tmp_path, name):
 def test_every_output_has_the_estimators_interval_and_none_suggests_a_loser(add, tmp_path, capsys):
     for reward in ("dense", "sparse"):
         add("cql", [11.0, 11.5 + (reward == "sparse")], reward, estimated=True)
-    comparison = offrl.write_report(tmp_path)
+    comparison = offrl.write_report(tmp_path).comparison
     print_comparison(comparison)
     texts = {file.suffix: file.read_text() for file in tmp_path.glob("re*.*")}
     console = capsys.readouterr().out
@@ -195,7 +195,7 @@ def test_a_damaged_or_foreign_file_costs_only_its_own_run(add, tmp_path, name, m
     whole = json.loads(file.read_text()) if file.exists() else {"step": 1, "score": 5.0}
     for text in damaged(whole):
         file.write_text(text)
-        comparison = offrl.write_report(tmp_path)
+        comparison = offrl.write_report(tmp_path).comparison
         assert {60, 70} <= {run.value for run in comparison.runs}
         assert all(
             isinstance(value, float | int) for run in comparison.runs for _, value in run.curve

@@ -8,11 +8,11 @@ import subprocess
 import sys
 
 import pytest
-from toys import run_command
+from toys import planned, run_command
 
 import offrl
 from offrl.runtime.workers import run_jobs
-from offrl.study.grid import builtin_studies, plan, read_study
+from offrl.study.definition import builtin_studies, read_study
 
 STUDY = """
 algorithms = ["bc"]
@@ -79,7 +79,7 @@ def test_a_study_survives_failures_skips_what_is_done_and_reports(study_file, tm
 
 def test_a_list_is_an_axis_except_where_the_setting_is_a_list(study_file, tmp_path):
     study_file.write_text(STUDY.replace("[16, 16]", "[[16, 16], [8]]"))
-    jobs = plan(read_study(study_file), tmp_path, tmp_path / "out")
+    jobs = planned(study_file)
     assert len({job.folder for job in jobs}) == 2 * 2 * 2 * 2
     assert {job.run.algorithm.hidden for job in jobs} == {(16, 16), (8,)}
 
@@ -121,7 +121,7 @@ def test_a_users_own_results_are_not_replaced(study_file, tmp_path):
 def test_long_labels_that_begin_alike_get_a_folder_each(study_file, tmp_path):
     wide = [[*[1000] * 40, last] for last in (1, 2, 3)]
     study_file.write_text(STUDY.replace("[16, 16]", str(wide)))
-    jobs = plan(read_study(study_file), tmp_path, tmp_path / "out")
+    jobs = planned(study_file)
     assert len({job.folder for job in jobs}) == 3 * 2 * 2 * 2
 
 
@@ -154,7 +154,7 @@ class MyTank(toys.Tank):
 
 offrl.register_algorithm("mine", Mine)
 gymnasium.register("MyTank-v0", MyTank, max_episode_steps=20)
-print(offrl.run_study("grid.toml", "out", env="MyTank-v0").runs[0].result["env"])
+print(offrl.run_study("grid.toml", "out", env="MyTank-v0").comparison.runs[0].result["env"])
 """
 
 

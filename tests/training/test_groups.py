@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from toys import TINY, statuses, tank_arrays, write_study
+from toys import TINY, planned, statuses, tank_arrays, write_study
 
 import offrl
 from offrl.algorithms import configure
@@ -18,7 +18,6 @@ from offrl.runs.folder import RunFolder, runs_under
 from offrl.runtime.devices import each_gpu
 from offrl.runtime.storage import read_arrays
 from offrl.study.forecast import Forecast, Need
-from offrl.study.grid import plan, read_study
 from offrl.study.local import LocalPlan
 from offrl.study.placement import grouped, room_for
 from offrl.training.loop import Member, initial_state, updates, updates_together
@@ -95,7 +94,7 @@ def test_a_group_trains_runs_whose_phases_differ(tank_file, tmp_path):
 def test_groups_hold_one_kind_of_run_fit_the_memory_and_keep_every_gpu_busy(tank_file, tmp_path):
     more = 'rewards = ["dense", "sparse"]\nsettings.bc.learning_rate = [0.1, 0.2]\n'
     write_study(tmp_path, tank_file, seeds=3, more=more + "settings.bc.batch_size = [8, 16]")
-    jobs = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
+    jobs = planned(tmp_path / "grid.toml")
 
     def sizes(*arguments):
         groups = grouped(jobs, *arguments)
@@ -158,7 +157,7 @@ def test_gpus_train_the_groups_and_workers_are_fitted_to_memory(
     memory, tank_file, tmp_path, monkeypatch
 ):
     write_study(tmp_path, tank_file, seeds=8)
-    jobs = plan(read_study(tmp_path / "grid.toml"), tmp_path, tmp_path / "out")
+    jobs = planned(tmp_path / "grid.toml")
     found = Forecast("a GPU", 2, memory, [Need(1, 1, 10**6)] * 8)
     monkeypatch.setattr("offrl.study.local.forecast", lambda runs: found)
     monkeypatch.setattr("offrl.study.placement.free_bytes", lambda: 2 * 10**9)

@@ -51,16 +51,23 @@ def one_of(names: Collection[str]) -> Callable[[str], str]:
 
 
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(gt=0, lt=2**31)]
+"""The type of a setting that is a whole number above 0."""
 Positive = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0)]
+"""The type of a setting that is a number above 0."""
 NonNegative = Annotated[float, BeforeValidator(_not_a_flag), Field(ge=0)]
+"""The type of a setting that is 0 or more."""
 Share = Annotated[Positive, Field(le=1)]
+"""The type of a setting that is above 0 and at most 1."""
 BelowOne = Annotated[NonNegative, Field(lt=1)]
+"""The type of a setting that is at least 0 and below 1."""
 Inside = Annotated[Positive, Field(lt=1)]
+"""The type of a setting that is above 0 and below 1."""
 HeldOut = BelowOne | Literal["targets", "auto"]
 Lookback = (
     Annotated[int, BeforeValidator(_not_a_flag), Field(ge=0, le=256)] | Literal["auto", "declared"]
 )
 Sizes = Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(min_length=1)]
+"""The type of a setting that is a list of layer sizes."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +75,17 @@ class Spec:
     """What `init` may know of the data, in the networks' units."""
 
     observation_size: int
+    """The number of inputs."""
     action_size: int
+    """The number of outputs."""
     horizon: int = 1
     """The longest episode's length."""
     reward_mean: float = 0.0
     reward_std: float = 1.0
     return_range: tuple[float, float] = (0.0, 1.0)
+    """The lowest and the highest return of an episode."""
     terminal_share: float = 0.0
+    """The share of steps that are true endings."""
     binary_returns: bool = False
     """Every return-to-go is 0 or 1."""
     columns: tuple[int, ...] = ()
@@ -147,14 +158,15 @@ class Trainable(Settings, ABC):
 
     @property
     def phases(self) -> list[Phase]:
+        """The parts of training, in order. By default there is one, with `update`."""
         return [Phase(self.update)]
 
 
 class Algorithm(Trainable):
-    """An offline method.
+    """The base of every offline method. Its fields are its settings.
 
-    The training state is any pytree of arrays with an `actor` attribute, which is all that acting
-    needs.
+    Define `init` and `update`; every other hook is optional. The training state is any pytree of
+    arrays with an `actor` attribute, which is all that acting needs.
     """
 
     revision: ClassVar[int] = 1
@@ -167,7 +179,7 @@ class Algorithm(Trainable):
     """It heeds a plant's limits itself. Other methods get lower rewards where one is broken."""
 
     held_out: HeldOut = by_preset("auto", fast_logs=holdout.LOGS_SHARE)
-    """Kept from training: a share of episodes, or targets. Only 0 lets a follower see targets."""
+    """The share of episodes kept from training, or `targets` for those that `match` uses."""
     lookback: Lookback = "declared"
     """Past steps to see, with actions as moves: a number, auto, or declared (auto on a plant)."""
 
@@ -203,6 +215,7 @@ class Algorithm(Trainable):
         return holdout.scattered_rows(data, 0.05 * is_checked)
 
     def inputs(self: Any, spec: Spec) -> Inputs:
+        """What to give a network as its `inputs`, so that it can also read frames."""
         if spec.frame_shape:
             return Frames(spec.frame_shape, self.frame_stack, self.channels)
         return spec.observation_size

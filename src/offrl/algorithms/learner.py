@@ -16,17 +16,23 @@ Schedule = Literal["constant", "cosine"]
 
 
 class Learner(eqx.Module, Generic[Net]):
+    """A network, `net`, together with the state of its optimiser."""
+
     net: Net
     optimiser_state: optax.OptState
 
     @classmethod
     def start(cls, net: Net, optimiser: Optimiser) -> "Learner[Net]":
+        """A learner that has taken no step. `optimiser` is any of Optax's."""
         return cls(net, optimiser.init(net))
 
     def descend(
         self, loss: Callable[..., tuple[Array, Any]], optimiser: Optimiser, *arguments: Any
     ) -> "tuple[Learner[Net], Array, Any]":
-        """One step down `loss(net, *arguments)`: the new learner, and the loss's two results."""
+        """One step down `loss(net, *arguments)`, which returns a number and anything else.
+
+        It gives the new learner, and both of those.
+        """
         (value, extra), gradients = jax.value_and_grad(loss, has_aux=True)(self.net, *arguments)
         changes, optimiser_state = optimiser.update(gradients, self.optimiser_state, self.net)
         return Learner(optax.apply_updates(self.net, changes), optimiser_state), value, extra
@@ -54,6 +60,7 @@ def rate_schedule(rate: float, schedule: Schedule, steps: float, warmup: int = 0
 
 
 def adam(rate: float, schedule: Schedule, steps: float) -> Optimiser:
+    """Adam, at a rate that is "constant" or falls along a "cosine" to 0 over `steps`."""
     return optax.adam(rate_schedule(rate, schedule, steps))
 
 

@@ -27,7 +27,12 @@ OTHER_WORDS = {
     "lagrange": "alpha_learning_rate cql_lagrange with_lagrange",
     "target_gap": "alpha_threshold cql_target_action_gap",
     "best_backup": "max_q_backup cql_max_target_backup",
-    "q_weight": "alpha",
+    "q_weight distillation_weight": "alpha",
+    "temperature": "lam lambda awac_lambda",
+    "critics": "num_critics n_critics",
+    "diversity_weight": "eta",
+    "online_penalty_weight": "cql_alpha_online",
+    "relative_q": "normalize_q_loss",
     "target_noise": "policy_noise target_smoothing_sigma",
     "actor_cloning": "actor_beta actor_bc_coef",
     "critic_cloning": "critic_beta critic_bc_coef",
@@ -48,7 +53,8 @@ def by_preset(paper: Any, **cases: Any) -> Any:
     """A setting's published value, and its values in cases such as `fast` or `paper_frames`.
 
     A case holds if each of its words is the preset or a trait of the data. Of those that hold, the
-    one with most words counts, and then the last.
+    one with most words counts, and then the last. The traits are `discrete`, `frames`, `maze`, and
+    `logs` for data that names no environment.
     """
     return Field(paper, json_schema_extra=cases)
 
@@ -68,6 +74,11 @@ class Settings(BaseModel):
     """The settings in which the `fast` preset differs, for a method that needs no other cases."""
     presets: ClassVar[Mapping[str, Any]] = {}
     """`by_preset` for settings that are inherited, so that none is declared twice."""
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        # Or else a class made in a function takes all of that one's variables to the workers.
+        cls.__pydantic_parent_namespace__ = None
 
     @classmethod
     def cases(cls) -> dict[str, dict[str, Any]]:

@@ -10,7 +10,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from offrl.runtime.devices import keeping_compiled, mend_compiled_on_warning
-from offrl.runtime.errors import OffrlError, printable
+from offrl.runtime.errors import OffrlError, printable, users_traceback
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
 Values = Annotated[list[str] | None, Parameter(consume_multiple=True)]
@@ -68,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(arguments)
     except (OffrlError, OSError, MemoryError) as error:
-        sys.exit(f"Error: {printable(str(error))}")
+        sys.exit(printable(f"{users_traceback(error)}Error: {error}"))
     except KeyboardInterrupt:
         print("Stopped. The same command carries on from here.", file=sys.stderr)
         sys.exit(130)

@@ -53,25 +53,30 @@ def study(
         executor=executor,
         group_size=group_size,
         tensorboard=tensorboard,
-    )
+    ).comparison
     print_comparison(comparison)
     if not any(run.status == "done" for run in comparison.runs):
         sys.exit("Error: every run failed.")
 
 
 @app.command(sort_key=1)
-def report(folder: Path, /) -> None:
+def report(folder: Path, /, *, figures: Path | None = None) -> None:
     """Rebuild the tables and the report from the runs in a folder.
 
     Parameters
     ----------
     folder
         A study's folder, or any folder that holds runs.
+    figures
+        Also write every figure as a PDF, into this folder.
     """
     from offrl.cli.printing import print_comparison
     from offrl.study.report import write_report
 
-    print_comparison(write_report(folder))
+    results = write_report(folder)
+    print_comparison(results.comparison)
+    if figures:
+        print(f"Figures: {len(results.save_figures(figures))} PDF files in {figures}")
 
 
 @app.command(sort_key=2)

@@ -293,7 +293,7 @@ def print_catalogue() -> None:
     from offrl.data.rewards import SCHEMES
     from offrl.experiments.online_sequences import SequencePlan
     from offrl.experiments.online_values import ValuePlan
-    from offrl.study.grid import builtin_studies
+    from offrl.study.definition import builtin_studies
 
     for name in algorithm_names():
         print_method(name)

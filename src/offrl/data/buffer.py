@@ -105,12 +105,15 @@ class Buffer(eqx.Module):
         return self.eligible[draw_by(self.cumulative_weights, size, key)]
 
     def draw_uniformly(self, size: int, key: PRNGKeyArray) -> Int[Array, " batch"]:
+        """Eligible rows, whatever their weights."""
         return self.eligible[jax.random.randint(key, (size,), 0, self.eligible_count)]
 
     def transitions(self, size: int, *, key: PRNGKeyArray) -> Batch:
+        """A batch of single steps."""
         return self.at(self.draw(size, key))
 
     def windows(self, size: int, context: int, *, key: PRNGKeyArray) -> Batch:
+        """A batch of `context` consecutive steps each, with a `mask` for padding."""
         return self.windows_at(self.draw(size, key), context)
 
     def windows_at(self, starts: Array, context: int) -> Batch:
@@ -122,6 +125,7 @@ class Buffer(eqx.Module):
         return rows - self.timesteps[rows], self.last_rows[rows]
 
     def at(self, rows: Array) -> Batch:
+        """The steps in these rows."""
         continues = rows < self.last_rows[rows]
         if self.held_out is not None:
             continues &= ~self.held_out[rows + continues]

@@ -86,10 +86,13 @@ class Dataset:
     next_rows: np.ndarray
     """Where in `states` each step led, or `UNKNOWN`."""
     actions: np.ndarray
+    """A row for each step, or one integer if they are discrete."""
     rewards: np.ndarray
+    """One for each step."""
     terminals: np.ndarray
-    """True endings only, never a time limit."""
+    """Per step, whether it is a true ending, which a time limit never is."""
     timeouts: np.ndarray
+    """Per step, whether a time limit ended the episode there."""
     offsets: np.ndarray
     discrete: bool = False
     origin: Origin = field(default_factory=Origin)
@@ -184,14 +187,17 @@ class Dataset:
 
     @property
     def steps(self) -> int:
+        """The number of steps."""
         return len(self.rewards)
 
     @property
     def episodes(self) -> int:
+        """The number of episodes."""
         return len(self.offsets) - 1
 
     @property
     def observations(self) -> np.ndarray:
+        """A row for each step."""
         return self.states[: self.steps]
 
     @property
@@ -206,6 +212,7 @@ class Dataset:
 
     @property
     def lengths(self) -> np.ndarray:
+        """The number of steps in each episode."""
         return np.diff(self.offsets)
 
     @property
@@ -311,6 +318,7 @@ class Dataset:
 
     @property
     def returns(self) -> np.ndarray:
+        """The sum of the rewards of each episode."""
         return self.per_episode(self.rewards)
 
     def rows_text(self, rows: np.ndarray) -> str:

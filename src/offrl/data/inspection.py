@@ -64,6 +64,7 @@ def summarise(data: Dataset) -> dict[str, Any]:
         ],
         "has_masks": bool(data.schema.masks),
         "has_rewards": data.schema.has_rewards,
+        "is_relabelled": data.origin.is_relabelled,
         "is_bandit": data.is_bandit,
         "by_action": _by_action(data) if data.is_bandit and data.discrete else [],
         "warnings": [*data.notes, *_findings(data), *data.origin.env_notes],

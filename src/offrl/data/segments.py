@@ -16,20 +16,29 @@ class Batch(NamedTuple):
     """
 
     observations: Float[Array, "*step observation"]
+    """Standardised."""
     actions: Float[Array, "*step action"]
+    """In [-1, 1], or one-hot rows if they are discrete."""
     returns_to_go: Float[Array, " *step"] = ABSENT
+    """The undiscounted sum of the rewards from this step to its episode's end."""
     timesteps: Int[Array, " *step"] = ABSENT
+    """The step's place in its episode."""
     mask: Bool[Array, " *step"] = ABSENT
     """False for padding, which is zeros."""
     conditions: Float[Array, "*step condition"] = ABSENT
     """In place of a return: a goal, or a statistic of each step's future."""
     rewards: Float[Array, " *step"] = ABSENT
+    """Under the run's reward scheme, divided by the method's `reward_unit`."""
     terminals: Float[Array, " *step"] = ABSENT
+    """1 at a true ending, and never at a time limit."""
     next_observations: Float[Array, "*step observation"] = ABSENT
+    """Where the step led. They are known only in the rows that `has_target` gives."""
     next_actions: Float[Array, "*step action"] = ABSENT
+    """The logged action of the following step."""
     continues: Float[Array, " *step"] = ABSENT
     """1 where the episode has another step to learn from, and so `next_actions` means something."""
     rows: Int[Array, " *step"] = ABSENT
+    """The step's row in the dataset, by which to index the buffer's `extras`."""
 
 
 class Store(Protocol):

@@ -34,18 +34,21 @@ def env_id(env: Env) -> str:
             f"makes one, not {env!r}."
         )
     with example:
-        if standard := _standard_id(example):
-            return standard
-        # Libraries keep their settings in private fields, which only a trial shows.
-        limit, trial = _time_limit(example), _trial(example)
-        entry = partial(_made, make, trial if trial == _trial(example) else None)
+        limit, found = _time_limit(example), _fingerprint(example)
+        spec = (env if isinstance(env, gym.Env) else example).unwrapped.spec
+        if spec and spec.id in gym.registry and spec.kwargs == gym.spec(spec.id).kwargs:
+            with gym.make(spec.id) as standard:  # which may have reference returns
+                if found == _fingerprint(standard):
+                    return spec.id
+        entry = partial(_made, make, found if found == _fingerprint(example) else None)
     kind = re.sub(r"\W", "", type(example.unwrapped).__name__)
     name = f"{kind}-{code_hash([entry, limit])}"
     gym.registry[name] = EnvSpec(name, entry, max_episode_steps=limit, order_enforce=False)
     return name
 
 
-def _made(make: Callable[..., gym.Env], trial: str | None, **options: Any) -> gym.Env:
+def _made(make: Callable[..., gym.Env], fingerprint: str | None, **options: Any) -> gym.Env:
+    """The fingerprint is here only to be hashed with the environment's code."""
     return make(**options)
 
 
@@ -53,17 +56,28 @@ def _copier(env: gym.Env) -> Callable[[], gym.Env]:
     """Episodes are played side by side, each in a copy."""
     with restated(f"The environment cannot be copied. {_USE_A_FACTORY}", TypeError):
         kept = copy.deepcopy(env)
-    trial = _trial(kept)  # which also undoes whatever the user has played in it
+    found = _fingerprint(kept)  # which also undoes whatever the user has played in it
     # Such a simulator is copied by calling its constructor again.
-    if isinstance(env.unwrapped, EzPickle) and trial == _trial(kept) != _trial(env):
+    if isinstance(env.unwrapped, EzPickle) and found == _fingerprint(kept) != _fingerprint(env):
         raise OffrlError(
             f"A copy of this environment loses the changes made to it. {_USE_A_FACTORY}."
         )
     return partial(copy.deepcopy, kept)
 
 
+def _fingerprint(env: gym.Env) -> str | None:
+    """Of a few seeded steps, its wrappers, and its fields, in which a library keeps settings."""
+    seen = _trial(env)
+    fields = {key: x for key, x in vars(env.unwrapped).items() if key != "spec"}
+    return short_hash((seen, _wrappers(env), _time_limit(env), code_hash([fields])))
+
+
+def _wrappers(env: Any) -> list[str]:
+    return [type(env).__name__, *_wrappers(env.env)] if isinstance(env, gym.Wrapper) else []
+
+
 def _trial(env: gym.Env) -> str | None:
-    """A hash of what a few seeded steps give. Checking the environment later names any fault."""
+    """Checking the environment later names any fault."""
     try:
         space, seen = copy.deepcopy(env.action_space), [env.reset(seed=0)[0]]
         space.seed(0)
@@ -79,15 +93,3 @@ def _trial(env: gym.Env) -> str | None:
 def _time_limit(env: gym.Env) -> int | None:
     has_limit = env.has_wrapper_attr("_max_episode_steps")
     return env.get_wrapper_attr("_max_episode_steps") if has_limit else None
-
-
-def _standard_id(env: gym.Env) -> str | None:
-    """If it is just what gym.make gives for an id, which may have reference returns."""
-    spec = env.unwrapped.spec
-    if spec is None or spec.id not in gym.registry or spec.kwargs != gym.spec(spec.id).kwargs:
-        return None
-    with gym.make(spec.id) as standard:
-        facts = [
-            (str(x), _time_limit(x), _trial(x), code_hash([x.unwrapped])) for x in (env, standard)
-        ]
-    return spec.id if facts[0] == facts[1] else None

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from offrl.envs.task import Task
 from offrl.runs.records import Record
 
+CURVE_KEYS = ("return_mean", "score", "success_rate", "rollout_q", "rollout_return")
+
 
 class Measure(NamedTuple):
     """What a run's result is given in."""

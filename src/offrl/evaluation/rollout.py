@@ -50,15 +50,17 @@ class Played(NamedTuple):
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Returns are the environment's own, whatever reward the policy was trained on."""
+    """How a policy played. Returns are the environment's own, whatever it was trained on."""
 
     played: list[Played] = field(repr=False, compare=False)
     returns: list[float]
+    """One for each episode."""
     target_return: float | None
     task: Task
 
     @property
     def lengths(self) -> list[int]:
+        """The number of steps in each episode."""
         return [len(each.rewards) for each in self.played]
 
     @property
@@ -73,10 +75,12 @@ class Evaluation:
 
     @property
     def return_mean(self) -> float:
+        """The mean of the returns."""
         return float(np.mean(self.returns))
 
     @property
     def return_max(self) -> float:
+        """The best episode's return."""
         return max(self.returns)
 
     @property

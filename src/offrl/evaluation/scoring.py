@@ -6,7 +6,7 @@ from offrl.algorithms.base import HasCritic
 from offrl.data.dataset import Dataset
 from offrl.evaluation.estimation.estimating import estimate
 from offrl.evaluation.matching import match
-from offrl.evaluation.objective import Objective
+from offrl.evaluation.objective import CURVE_KEYS, Objective
 from offrl.evaluation.rollout import episode_seeds, roll_out
 from offrl.policy.episodes import controller_for
 from offrl.policy.trained import Policy
@@ -14,7 +14,6 @@ from offrl.runs.records import Record
 from offrl.training.value_checks import RolloutCheck
 
 CURVE_EPISODES = 4
-CURVE_KEYS = ("return_mean", "score", "success_rate", "rollout_q", "rollout_return")
 
 
 def final_result(

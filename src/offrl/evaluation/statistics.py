@@ -78,6 +78,21 @@ def probability_of_improvement(first: ByDataset, second: ByDataset) -> float:
     return float((np.mean(signs) + 1) / 2)
 
 
+def improvement_interval(first: ByDataset, second: ByDataset) -> tuple[float, float]:
+    """For `probability_of_improvement`, by Newcombe's (2006) score method.
+
+    A bootstrap would give no width at all where a few runs all beat a few others.
+    """
+    chance, variance = np.linspace(0, 1, 2001), np.zeros(2001)
+    for name in first:
+        m, n = len(first[name]), len(second[name])
+        overlap = ((m + n) / 2 - 1) * ((1 - chance) / (2 - chance) + chance / (1 + chance))
+        variance += chance * (1 - chance) * (1 + overlap) / (m * n * len(first) ** 2)
+    gap = np.abs(chance - probability_of_improvement(first, second))
+    inside = chance[gap <= scipy.stats.norm.ppf((1 + CONFIDENCE) / 2) * np.sqrt(variance) + 5e-4]
+    return float(inside[0]), float(inside[-1])
+
+
 def _t(seeds: int) -> float:
     return float(scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1))
 

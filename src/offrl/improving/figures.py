@@ -9,14 +9,23 @@ from matplotlib.figure import Figure
 from offrl.data.columns import thinned
 from offrl.evaluation.estimation.estimating import Estimate
 from offrl.improving.contrasts import Contrast
-from offrl.pages.drawing import INK, PALETTE, WIDTH, draw_interval, label_rows, panels, wrapped
+from offrl.pages.drawing import (
+    INK,
+    PALETTE,
+    WIDTH,
+    Drawing,
+    draw_interval,
+    label_rows,
+    panels,
+    wrapped,
+)
 
 LOGS, POLICY, OUTSIDE = PALETTE[0], PALETTE[2], PALETTE[3]
 TIME_BINS, DOTS = 25, 1500
 
 
 def gain(found: Estimate) -> Figure:
-    figure = Figure((WIDTH, 1.0 if found.is_process else 1.7), layout="constrained")
+    figure = Drawing((WIDTH, 1.0 if found.is_process else 1.7), layout="constrained")
     axes, rows = figure.subplots(), {"The estimate": (found.gain, found.gain_low, found.gain_high)}
     for name, part in (("Learned models alone", found.models), ("Fitted Q alone", found.fitted_q)):
         if part and not found.is_process:

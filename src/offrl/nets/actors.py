@@ -49,6 +49,8 @@ def gaussian_loss(values: Array, mean: Array, log_std: Array) -> Array:
 
 
 class CategoricalActor(eqx.Module):
+    """A distribution over discrete actions. Calling it gives their logits."""
+
     net: Network
 
     def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
@@ -58,6 +60,7 @@ class CategoricalActor(eqx.Module):
         return self.net(features)
 
     def error(self, features: Features, actions: Actions) -> PerStep:
+        """The cross-entropy of each example."""
         return -(jax.nn.log_softmax(self(features)) * actions).sum(-1)
 
     def entropy(self, features: Features, noise: Actions) -> PerStep:
@@ -69,6 +72,8 @@ class CategoricalActor(eqx.Module):
 
 
 class DeterministicActor(eqx.Module):
+    """An MLP with a tanh. Calling it gives the actions."""
+
     net: Network
 
     def __init__(self, inputs: Inputs, hidden: Hidden, actions: int, *, key: PRNGKeyArray) -> None:
@@ -78,11 +83,15 @@ class DeterministicActor(eqx.Module):
         return jnp.tanh(self.net(features))
 
     def error(self, features: Features, actions: Actions) -> PerStep:
+        """The mean squared error of each example."""
         return jnp.square(self(features) - actions).mean(-1)
 
 
 class GaussianActor(eqx.Module):
-    """A Gaussian around a tanh mean, whose standard deviation does not depend on the state."""
+    """A Gaussian around a tanh mean, whose standard deviation does not depend on the state.
+
+    Calling it gives the mean action.
+    """
 
     mean: DeterministicActor
     log_std: Float[Array, " action"]
@@ -95,6 +104,7 @@ class GaussianActor(eqx.Module):
         return self.mean(features)
 
     def error(self, features: Features, actions: Actions) -> PerStep:
+        """The negative log density of each example's action."""
         log_std = self._log_std(actions)
         return -normal_log_prob((actions - self(features)) * jnp.exp(-log_std), log_std).sum(-1)
 
@@ -102,6 +112,7 @@ class GaussianActor(eqx.Module):
         return -normal_log_prob(jnp.ones(()), self._log_std(noise)).sum(-1)
 
     def explore(self, features: Features, noise: Actions) -> Actions:
+        """A draw, from standard normal `noise` of the actions' shape, clipped to [-1, 1]."""
         return (self(features) + jnp.exp(self._log_std(noise)) * noise).clip(-1, 1)
 
     def _log_std(self, like: Actions) -> Actions:
@@ -129,7 +140,10 @@ class HeteroscedasticActor(eqx.Module):
 
 
 class SquashedActor(eqx.Module):
-    """The tanh of a Gaussian whose mean and standard deviation both depend on the state."""
+    """The tanh of a Gaussian whose mean and standard deviation both depend on the state.
+
+    Calling it gives the tanh of the mean.
+    """
 
     net: Network
     smooth: bool = eqx.field(static=True)
@@ -157,10 +171,11 @@ class SquashedActor(eqx.Module):
         return mean, LOWEST_LOG_STD + (HIGHEST_LOG_STD - LOWEST_LOG_STD) * (jnp.tanh(raw) + 1) / 2
 
     def sample(self, features: Features, noise: Array) -> tuple[Actions, PerStep]:
-        """Actions and their log densities."""
+        """Actions and their log densities, from standard normal `noise`."""
         return squashed(*self.gaussian(features), noise)
 
     def error(self, features: Features, actions: Actions) -> PerStep:
+        """The negative log density of each example's action."""
         return -squashed_log_prob(*self.gaussian(features), actions)
 
     def entropy(self, features: Features, noise: Actions) -> PerStep:

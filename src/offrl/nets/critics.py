@@ -16,7 +16,10 @@ EPSILON = 0.05
 
 
 class TwinCritic(eqx.Module):
-    """Two estimates of Q, which share nothing but the encoder that frames need."""
+    """Two estimates of Q, which share nothing but the encoder that frames need.
+
+    `critic(observations, actions)` has shape (2, batch). Actions may have a first axis of draws.
+    """
 
     encoder: FrameEncoder | None
     nets: list[Any]
@@ -53,7 +56,10 @@ class TwinCritic(eqx.Module):
 
 
 class EnsembleCritic(eqx.Module):
-    """Any number of independent estimates of Q, for observation columns."""
+    """Any number of independent estimates of Q, for observation columns.
+
+    `critic(observations, actions)` has shape (count, batch).
+    """
 
     nets: Any
     """One MLP whose arrays have the critic as their first axis."""

@@ -114,7 +114,10 @@ def network(
     normalised: bool = False,
     start: float | None = None,
 ) -> Network:
-    """With `start`, its outputs begin near that value."""
+    """An MLP, which begins with convolutions if `inputs` are frames.
+
+    With `start`, its outputs begin near that value.
+    """
     if not hidden and isinstance(inputs, int):
         return Linear(inputs, outputs, key=key)
     sizes = (*hidden, outputs) if isinstance(inputs, Frames) else (inputs, *hidden, outputs)

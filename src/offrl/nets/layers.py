@@ -34,6 +34,8 @@ def looked_up(table: Float[Array, "rows width"], rows: Array, *, learning: bool)
 
 
 class Linear(eqx.Module):
+    """A linear map with a bias, along the last axis."""
+
     weight: Float[Array, "inputs outputs"]
     bias: Float[Array, " outputs"]
 
@@ -86,6 +88,8 @@ class MLP(eqx.Module):
 
 
 class LayerNorm(eqx.Module):
+    """Layer normalisation along the last axis, with a learned scale and shift."""
+
     scale: Float[Array, " width"]
     shift: Float[Array, " width"]
 

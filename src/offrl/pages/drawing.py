@@ -6,12 +6,18 @@ import math
 import re
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from offrl.runtime.files import require_replaceable, write_atomically
 
 INK, MUTED = "#1d2330", "#566072"
 WIDTH = 10.4
@@ -39,16 +45,79 @@ STYLE: Any = {
     "xtick.major.size": 0,
     "ytick.major.size": 0,
     "legend.frameon": False,
+    "pdf.fonttype": 42,  # many journals refuse Type 3 fonts
     "svg.hashsalt": "offrl",  # the same runs give the same bytes
 }
 
 
-def as_svg(draw: Callable[..., Figure], *arguments: Any) -> bytes:
-    content = io.BytesIO()
+_kept: ContextVar[dict[str, Figure] | None] = ContextVar("kept", default=None)
+
+
+class Drawing(Figure):
+    """A notebook shows it whether or not pyplot is in use."""
+
+    def _repr_svg_(self) -> str:
+        return _saved(self, "svg").decode()
+
+
+@contextmanager
+def keep_figures() -> Iterator[dict[str, Figure]]:
+    """Collect the Matplotlib figures of the pages written inside a `with` block, by name.
+
+    It serves `analyze`, `finetune`, `improve` and the reports of studies.
+    """
+    token = _kept.set(figures := dict[str, Figure]())
+    try:
+        yield figures
+    finally:
+        _kept.reset(token)
+
+
+@contextmanager
+def _styled() -> Iterator[None]:
     with mpl.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        draw(*arguments).savefig(content, format="svg", metadata={"Date": None})
-    return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b"?", content.getvalue())  # which XML forbids
+        yield
+
+
+def drawn(draw: Callable[[], Figure]) -> Figure:
+    """Laid out already, since ticks take their style only when they are first drawn."""
+    with _styled():
+        (figure := draw()).draw_without_rendering()
+    return figure
+
+
+def _saved(figure: Figure, kind: str) -> bytes:
+    content = io.BytesIO()
+    metadata = {"Date": None} if kind == "svg" else {"CreationDate": None, "Creator": "offrl"}
+    with _styled():
+        figure.savefig(content, format=kind, metadata=metadata)
+    return content.getvalue()
+
+
+def save_pdfs(drawings: Mapping[str, Callable[[], Figure]], folder: Path) -> list[Path]:
+    names = {name: re.sub(r"[^\w=+-]+", "_", name).strip("_").lower()[:80] for name in drawings}
+    alike = Counter(names.values())
+    files = [
+        folder / (f"{own}.pdf" if alike[own] == 1 else f"{own}-{number}.pdf")
+        for number, own in enumerate(names.values(), 1)
+    ]
+    for file in files:
+        require_replaceable(file, b"/Creator (offrl)")
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, draw in zip(files, drawings.values(), strict=True):
+        with _styled():
+            write_atomically(file, _saved(draw(), "pdf"))
+    return files
+
+
+def as_svg(draw: Callable[..., Figure], *arguments: Any) -> bytes:
+    with _styled():
+        content = _saved(figure := draw(*arguments), "svg")
+    if (kept := _kept.get()) is not None:
+        subjects = (each for each in arguments if isinstance(each, str))
+        kept[" ".join([draw.__name__, *subjects])] = figure
+    return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b"?", content)  # which XML forbids
 
 
 def embedded(draw: Callable[..., Figure], *arguments: Any) -> str:
@@ -57,11 +126,12 @@ def embedded(draw: Callable[..., Figure], *arguments: Any) -> str:
 
 
 def panels(
-    count: int, most_columns: int, height: float, **shared: Any
+    count: int, most_columns: int, height: float, width: float | None = None, **shared: Any
 ) -> tuple[Figure, list[Axes]]:
     columns = min(count, most_columns)
     rows = math.ceil(count / columns)
-    figure = Figure((WIDTH if columns > 1 else 0.62 * WIDTH, height * rows), layout="constrained")
+    width = width or (WIDTH if columns > 1 else 0.62 * WIDTH)
+    figure = Drawing((width, height * rows), layout="constrained")
     grid = list(figure.subplots(rows, columns, squeeze=False, **shared).flat)
     for spare in grid[count:]:
         spare.set_visible(False)
@@ -89,8 +159,8 @@ def draw_interval(
     axes.plot(dots, [position] * len(dots), "o", color=colour, ms=4, mec="white", mew=0.5)
 
 
-def label_rows(axes: Axes, labels: list[str]) -> None:
-    axes.set_yticks(range(len(labels)), [wrapped(label, 30) for label in labels])
+def label_rows(axes: Axes, labels: list[str], width: int = 30) -> None:
+    axes.set_yticks(range(len(labels)), [wrapped(label, width) for label in labels])
     axes.set_ylim(len(labels) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
 

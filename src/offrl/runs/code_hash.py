@@ -4,7 +4,6 @@ import dis
 import functools
 import hashlib
 import sys
-import sysconfig
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,10 +15,11 @@ from typing import Any
 
 import numpy as np
 
-SHIPPED_METHODS = "4b74e4b1"
+from offrl.runtime.errors import LIBRARIES
+
+SHIPPED_METHODS = "c60f745c"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "func")
 _MUTATORS = {"append", "extend", "add", "insert", "pop", "clear"}
 
@@ -54,7 +54,7 @@ def is_library(module: str | None) -> bool:
     if package == "offrl" or package in sys.stdlib_module_names:
         return True
     file = str(getattr(sys.modules.get(str(module)), "__file__", ""))
-    return package != "__main__" and (file.startswith(_LIBRARIES) or "site-packages" in file)
+    return package != "__main__" and (file.startswith(LIBRARIES) or "site-packages" in file)
 
 
 class _Walk:

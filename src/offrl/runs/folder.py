@@ -153,6 +153,12 @@ class RunFolder:
                     write_atomically(self.traceback_file, without_paths(traceback.format_exc()))
                 raise
 
+    def note_place_in_study(self, in_study: Record) -> None:
+        """A run is reused by studies that label it otherwise, or came to its settings otherwise."""
+        stored = read_json(self.record_file)
+        if stored.get("study", {}) != in_study:
+            write_json(self.record_file, stored | {"study": in_study})
+
     def _note_other_versions(self, record: Record) -> None:
         """An upgrade does not cost a run its work, but then the run is like no other."""
         stored, wanted = self.record(), provenance(record)

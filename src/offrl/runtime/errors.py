@@ -1,13 +1,18 @@
 """The error that a user's mistake raises, and the wording shared by such errors."""
 
 import difflib
+import sysconfig
+import traceback
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pydantic import ValidationError
+
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 class OffrlError(ValueError):
@@ -32,6 +37,17 @@ def restated(problem: str, *kinds: type[BaseException]) -> Iterator[None]:
         raise
     except kinds as error:
         raise OffrlError(f"{problem} ({brief(error)}).") from error
+
+
+def users_traceback(error: BaseException) -> str:
+    """Of the error that `error` restates, if that came from outside installed libraries."""
+    cause, ours = error.__cause__, (*LIBRARIES, str(Path(__file__).parents[1]), "<frozen")
+    files = (
+        frame.filename for frame in traceback.extract_tb(getattr(cause, "__traceback__", None))
+    )
+    if all(file.startswith(ours) or "site-packages" in file or ".pyx" in file for file in files):
+        return ""
+    return "".join(traceback.format_exception(cause))
 
 
 def brief(error: BaseException) -> str:

@@ -18,11 +18,10 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
-import cloudpickle
-
 from offrl.runtime.devices import Environment, keeping_compiled, mend_compiled_on_warning
-from offrl.runtime.errors import OffrlError, require_count
+from offrl.runtime.errors import OffrlError, require_count, users_traceback
 from offrl.runtime.files import DiskFullError
+from offrl.runtime.packing import packed, unpacked
 
 JobT = TypeVar("JobT")
 Work = Callable[[JobT, Callable[[float], None]], Any]
@@ -78,8 +77,9 @@ class _Worker:
 
     def give(self, work: Work, job: Any) -> None:
         assert self.process.stdin is not None
+        order = packed((work, job))
         with suppress(OSError):  # if it has died, the listener says so
-            _send(self.process.stdin, cloudpickle.dumps((work, job)))
+            _send(self.process.stdin, order)
 
     def stop(self) -> None:
         self.process.kill()
@@ -188,11 +188,13 @@ def _serve() -> None:
     threading.Thread(target=take_orders, daemon=True).start()
     while True:
         try:
-            work, job = pickle.loads(orders.get())
+            work, job = unpacked(orders.get())
             reply = "done", work(job, report)
         except DiskFullError as error:
             reply = "disk full", str(error)
         except OffrlError as error:
+            if own := users_traceback(error):
+                logger.error("%s", own)
             reply = "failed", str(error)
         except Exception as error:
             # A lack of memory is no bug: a group of runs meets it in finding its size.

@@ -1,5 +1,6 @@
 """The report's figures."""
 
+import itertools
 import math
 
 import numpy as np
@@ -21,7 +22,7 @@ from offrl.pages.drawing import (
 )
 from offrl.study.results import Comparison
 
-MARKERS = dict(zip(("dense", "sparse", "sparse-final", "delayed"), "osD^", strict=True))
+MARKERS = "osD^vP*X<>"
 
 
 def colours(comparison: Comparison) -> dict[str, str]:
@@ -108,13 +109,14 @@ def reward_slopes(comparison: Comparison, datasets: list[str]) -> Figure:
 
 def score_against_time(comparison: Comparison, datasets: list[str]) -> Figure:
     figure, grid = panels(len(datasets), 4, 3.0)
+    markers = dict(zip(comparison.rewards, itertools.cycle(MARKERS)))
     for axes, dataset in zip(grid, datasets, strict=True):
         colour = colours(comparison)
         for run in comparison.runs:
             if run.dataset == dataset and run.value is not None:
                 face = colour[run.method] if run.reward == "dense" else "none"
                 point = run.result["train_seconds"], run.value
-                axes.plot(*point, MARKERS[run.reward], color=colour[run.method], mfc=face, ms=6)
+                axes.plot(*point, markers[run.reward], color=colour[run.method], mfc=face, ms=6)
                 if "low" in run.result:
                     span = run.result["low"], run.result["high"]
                     axes.vlines(point[0], *span, color=colour[run.method], lw=3, alpha=0.3)
@@ -125,7 +127,7 @@ def score_against_time(comparison: Comparison, datasets: list[str]) -> Figure:
             [],
             [],
             ls="",
-            marker=MARKERS[r],
+            marker=markers[r],
             color=INK,
             label=r,
             mfc=None if r == "dense" else "none",

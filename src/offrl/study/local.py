@@ -21,14 +21,14 @@ from offrl.runtime.workers import Outcome, Pool
 from offrl.study.forecast import forecast
 from offrl.study.grid import Job
 from offrl.study.placement import LARGEST_GROUP, Group, fitting_workers, grouped, room_for
-from offrl.study.sharing import inputs_of, read_inputs
+from offrl.study.sources import Held, Source, inputs_of, read_inputs
 from offrl.training.trainer import fit_together
 
 SCRATCH = ".shared-data"
 """In a study's folder."""
 
 Report = Callable[[float], None]
-Sharing = dict[tuple[Path, str], Shared]
+Sharing = dict[Source, Shared]
 
 logger = logging.getLogger("offrl")
 
@@ -73,13 +73,13 @@ class LocalPlan:
         return cls(seconds, groups, expected.gpus, workers)
 
     def carry_out(
-        self, scratch: Path, watch: Callable[[Job], None], progress: bool
+        self, held: Held, scratch: Path, watch: Callable[[Job], None], progress: bool
     ) -> Generator[tuple[Job, str | None]]:
         """Yield each run as it ends, with the reason if it failed. `watch` follows the others."""
         lanes = {"devices": each_gpu(self.gpus) or [{}], "cores": [CPU_ONLY] * self.workers}
         done, is_shared = dict.fromkeys(self.seconds, 0.0), bool(self.groups) or self.workers > 1
         with (
-            _sharing(list(done) if is_shared else [], scratch) as sharing,
+            _sharing([x for x in done if is_shared or x.source in held], held, scratch) as sharing,
             closing(Pool(lanes)) as pool,
             progress_bar("study", sum(self.seconds.values()), shown=progress) as advance,
         ):
@@ -129,22 +129,26 @@ def record_failure(job: Job, failure: str | None) -> None:
                 job.folder.fail(failure)
 
 
+def shared_files(jobs: Sequence[Job], held: Held, scratch: Path) -> Sharing:
+    sharing, problems = {}, {job.source: job.run.problem for job in jobs}
+    for number, (source, problem) in enumerate(problems.items()):
+        scratch.mkdir(parents=True, exist_ok=True)
+        file = scratch.absolute() / str(number)
+        sharing[source] = Shared.of(*read_inputs(source, problem, held), file)
+    return sharing
+
+
 @contextmanager
-def _sharing(jobs: list[Job], scratch: Path) -> Iterator[Sharing]:
-    examples = {job.source: job for job in jobs}
+def _sharing(jobs: list[Job], held: Held, scratch: Path) -> Iterator[Sharing]:
     try:
-        sharing = {}
-        for number, (source, job) in enumerate(examples.items()):
-            scratch.mkdir(parents=True, exist_ok=True)
-            sharing[source] = Shared.of(*read_inputs(job), scratch.absolute() / str(number))
-        yield sharing
+        yield shared_files(jobs, held, scratch)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _do(sharing: Sharing, job: Job, report: Report) -> None:
     job.run.require_same_code()
-    data, steps = inputs_of(job, sharing.get(job.source))
+    data, steps = inputs_of(job.source, job.run.problem, sharing.get(job.source))
     if job.env_spec:
         register_in_worker(job.env_spec)
     job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps), steps)
@@ -153,7 +157,7 @@ def _do(sharing: Sharing, job: Job, report: Report) -> None:
 def _train_together(sharing: Sharing, group: Group, report: Report) -> list[str | None]:
     """For each run, why it diverged, if it did."""
     group[0].run.require_same_code()
-    data, steps = inputs_of(group[0], sharing[group[0].source])
+    data, steps = inputs_of(group[0].source, group[0].run.problem, sharing[group[0].source])
     with ExitStack() as stack:
         buffers = {}
         for job in group:

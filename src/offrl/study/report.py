@@ -11,8 +11,9 @@ from offrl.pages import PAGE_MARK, render
 from offrl.runs.folder import RunFolder
 from offrl.runtime.errors import OffrlError, printable
 from offrl.runtime.files import not_ours, write_atomically
-from offrl.study import figures, tables
-from offrl.study.results import Comparison, read_comparison, setting_text
+from offrl.study import figures, paper_figures, tables
+from offrl.study.outcome import StudyResults
+from offrl.study.results import read_comparison, setting_text
 from offrl.study.values import value_tables
 from offrl.study.verdicts import changes_from_dense, verdicts_of
 
@@ -51,7 +52,7 @@ def _write_outputs(folder: Path, texts: dict[str, str]) -> None:
         write_atomically(file, content)
 
 
-def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> Comparison:
+def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> StudyResults:
     """Write results.csv, results.md, results.tex and report.html, by default for all runs."""
     path = Path(folder).expanduser()
     if RunFolder(path).selection_file.exists():
@@ -74,14 +75,15 @@ def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = Non
         colours=figures.colours(comparison),
         schemes=SCHEMES,
         figures=figures,
+        paper_figures=paper_figures,
         statistics=statistics,
         setting_text=setting_text,
     )
     texts = {
         "results.csv": tables.as_csv(comparison),
-        "results.md": tables.as_markdown(comparison.methods, table),
-        "results.tex": tables.as_latex(comparison.methods, table),
+        "results.md": tables.as_markdown(comparison, table),
+        "results.tex": tables.as_latex(comparison, table),
         "report.html": page,
     }
     _write_outputs(path, texts)
-    return comparison
+    return StudyResults(comparison)

@@ -3,22 +3,26 @@
 import json
 import logging
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 from offrl.algorithms import algorithm_names
+from offrl.algorithms.custom import Custom
 from offrl.data.rewards import SCHEMES
 from offrl.envs.task import normalised
-from offrl.evaluation.objective import DISTANCE, SCORE, SUCCESS, Measure, Objective
+from offrl.evaluation.objective import CURVE_KEYS, DISTANCE, SCORE, SUCCESS, Measure, Objective
 from offrl.evaluation.statistics import mean_estimate
 from offrl.runs.folder import RunFolder, runs_under, without_paths
 from offrl.runs.records import Record, provenance
 from offrl.runtime.errors import OffrlError, printable
+
+TUNING_FOLDER = "tuning"
+"""In a study's folder. Its runs chose settings, so they are no part of the results."""
 
 logger = logging.getLogger("offrl")
 
@@ -30,11 +34,29 @@ class RunResult:
     result: Record
     dataset: str
     method: str
-    """The algorithm's name, with any settings in which its runs differ."""
+    """The algorithm's or the variant's name, with any settings in which its runs differ."""
+
+    @property
+    def in_study(self) -> Record:
+        return self.record.get("study", {})
+
+    @property
+    def name(self) -> str:
+        return _name(self.record)
+
+    @property
+    def data_fraction(self) -> float | None:
+        return self.in_study.get("data_fraction")
+
+    @property
+    def whole_dataset(self) -> str:
+        """Its dataset's label, without the fraction."""
+        own, whole = printable(self.record["data"]["name"]), self.in_study.get("whole_dataset")
+        return self.dataset.replace(own, printable(whole), 1) if whole else self.dataset
 
     @property
     def reward(self) -> str:
-        return self.record["reward"]["name"]
+        return printable(self.record["reward"]["name"])
 
     @property
     def seed(self) -> int:
@@ -61,22 +83,29 @@ class RunResult:
     @property
     def logged_value(self) -> float | None:
         """The data's own episodes, in the same measure."""
-        if self.measure == DISTANCE or not self.record["data"].get("has_rewards", True):
+        data = self.record["data"]
+        is_in_other_units = data.get("is_relabelled") and self.record["task"]
+        if self.measure == DISTANCE or not data.get("has_rewards", True) or is_in_other_units:
             return None
         if self.measure == SCORE:
             return normalised(self.logged_return, self.record["task"]["reference_returns"])
         is_success = self.measure == SUCCESS
-        return 100 * self.record["data"]["rewarded_share"] if is_success else self.logged_return
+        return 100 * data["rewarded_share"] if is_success else self.logged_return
 
     @property
-    def curve(self) -> list[tuple[int, float]]:
+    def lines(self) -> list[Record]:
+        """Its log. The last line has the final result."""
         try:
             lines = self.folder.metrics()
         except (OffrlError, OSError) as error:
             logger.warning("A learning curve is left out: %s", error)
             return []
-        lines[-1:] = [last | self.result for last in lines[-1:]]
-        points = ((line["step"], self.measure.of(line)) for line in lines)
+        final = {key: self.result[key] for key in CURVE_KEYS if key in self.result}
+        return [*lines[:-1], *(last | final for last in lines[-1:])]
+
+    @property
+    def curve(self) -> list[tuple[int, float]]:
+        points = ((line["step"], self.measure.of(line)) for line in self.lines)
         return [(step, value) for step, value in points if value is not None]
 
 
@@ -127,7 +156,7 @@ class Comparison:
 
     @cached_property
     def rewards(self) -> list[str]:
-        return [name for name in SCHEMES if any(run.reward == name for run in self.runs)]
+        return sorted({run.reward for run in self.runs}, key=_reward_order)
 
     @cached_property
     def methods(self) -> list[str]:
@@ -153,6 +182,22 @@ class Comparison:
         ]
 
     @cached_property
+    def budgets(self) -> dict[str, list[Record]]:
+        """By method, the searches that chose its settings."""
+        found: dict[str, dict[str, Record]] = {method: {} for method in self.methods}
+        for run in self.runs:
+            if tuning := run.in_study.get("tuning"):
+                found[run.method][json.dumps(tuning)] = tuning
+        return {method: list(own.values()) for method, own in found.items()}
+
+    @cached_property
+    def siblings(self) -> dict[str, int]:
+        """By method, how many columns its algorithm has."""
+        algorithms = {run.method: run.record["algorithm"] for run in self.runs}
+        counts = Counter(algorithms.values())
+        return {method: counts[algorithm] for method, algorithm in algorithms.items()}
+
+    @cached_property
     def _cells(self) -> dict[Hashable, list[RunResult]]:
         return _grouped(self.runs, lambda run: (run.dataset, run.reward, run.method))
 
@@ -163,6 +208,13 @@ class Comparison:
         """The values of each method that has any in this row."""
         values = {method: self.cell(dataset, reward, method).values for method in self.methods}
         return {method: seeds for method, seeds in values.items() if seeds}
+
+    def by_settings(self, method: str) -> list[list[RunResult]]:
+        """Its runs, in groups that were set up alike."""
+        own = (run for run in self.runs if run.method == method)
+        return list(
+            _grouped(own, lambda x: repr((x.record["traits"], x.record["settings"]))).values()
+        )
 
     def example(self, dataset: str) -> RunResult:
         """A run on `dataset`, finished if any is, for the facts that all of them share."""
@@ -191,7 +243,7 @@ class Comparison:
 
 def read_comparison(folder: Path, folders: list[RunFolder] | None = None) -> Comparison:
     found, unread = [], []
-    for run in folders or runs_under(folder):
+    for run in folders or _reported(folder):
         try:
             found.append((run, _record(run), _result(run, folder)))
         except (OffrlError, OSError) as error:
@@ -207,14 +259,23 @@ def read_comparison(folder: Path, folders: list[RunFolder] | None = None) -> Com
     # A copied run is not another seed.
     copies = _grouped(runs, lambda run: (run.dataset, run.reward, run.method, run.seed))
     runs = [min(group, key=lambda run: run.status != "done") for group in copies.values()]
-    runs.sort(key=lambda r: (r.dataset, list(SCHEMES).index(r.reward), _method_order(r), r.seed))
+    runs.sort(key=lambda r: (_dataset_order(r), _reward_order(r.reward), _method_order(r), r.seed))
     return Comparison(folder, runs, unread)
+
+
+def _reported(folder: Path) -> list[RunFolder]:
+    """Without any study's tuning, unless `folder` is that itself."""
+    return [
+        run
+        for run in runs_under(folder)
+        if (TUNING_FOLDER, "runs") not in pairwise(run.path.relative_to(folder).parts)
+    ]
 
 
 def _record(run: RunFolder) -> Record:
     record = run.record()
     low, high = (record["task"] or {}).get("reference_returns") or (0, 1)
-    if record["reward"]["name"] not in SCHEMES or low >= high:
+    if not (record["reward"]["name"] in SCHEMES or record["reward"].get("code")) or low >= high:
         raise OffrlError(f"{run.record_file} is damaged: its reward or references are not offrl's.")
     return record
 
@@ -232,16 +293,35 @@ def _within(folder: Path, error: Exception) -> str:
     return printable(without_paths(str(error).replace(f"{folder}{os.sep}", "")))
 
 
+def value_text(value: Any) -> str:
+    if isinstance(value, str) or callable(value):
+        return str(Custom.of(value) if callable(value) else value)
+    return json.dumps(value, separators=(",", ":"), default=repr)
+
+
 def setting_text(key: str, value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-    return f"{key}={text}"
+    return f"{key}={value_text(value)}"
 
 
-def _method_order(run: RunResult) -> tuple[int, str, list[tuple[float, str]]]:
+def _name(record: Record) -> str:
+    return record.get("study", {}).get("variant") or record["algorithm"]
+
+
+def _dataset_order(run: RunResult) -> tuple[str, float]:
+    return run.whole_dataset, run.data_fraction or 0
+
+
+def _reward_order(name: str) -> tuple[int, str]:
+    return list(SCHEMES).index(name) if name in SCHEMES else len(SCHEMES), name
+
+
+def _method_order(run: RunResult) -> tuple[Any, ...]:
+    """Variants come after their algorithm."""
     names, name = algorithm_names(), run.record["algorithm"]
     values = run.record["settings"].values()
     settings = [(v, "") if isinstance(v, int | float) else (0, str(v)) for v in values]
-    return names.index(name) if name in names else len(names), name, settings
+    place = names.index(name) if name in names else len(names)
+    return place, name, run.in_study.get("variant") or "", settings
 
 
 def _grouped(items: Iterable[Any], key: Callable[[Any], Hashable]) -> dict[Hashable, list[Any]]:
@@ -263,7 +343,8 @@ def _distinctions(facts: list[Record], groups: list[Hashable]) -> list[list[str]
 
 def _methods(records: list[Record], datasets: list[str]) -> list[str]:
     """Each run's algorithm, and whatever sets it apart from other runs of that algorithm."""
-    names = [r["algorithm"] + (" finetuned" if "finetuned_from" in r else "") for r in records]
+    stages = {"continued_from": " continued", "finetuned_from": " finetuned"}
+    names = [_name(r) + "".join(x for key, x in stages.items() if key in r) for r in records]
     rows = list(zip(names, datasets, (r["reward"]["name"] for r in records), strict=True))
     labels = [[name] for name in names]
 
@@ -271,9 +352,12 @@ def _methods(records: list[Record], datasets: list[str]) -> list[str]:
         disputes = zip(*(_distinctions(facts, groups) for groups in groupings), strict=True)
         for label, own, keys in zip(labels, facts, disputes, strict=True):
             shown = [key for key in dict.fromkeys(chain(*keys)) if own.get(key) is not None]
-            label += [own[k] if k == "preset" else setting_text(k, own[k]) for k in shown]
+            label += [
+                own[k] if k in ("algorithm", "preset") else setting_text(k, own[k]) for k in shown
+            ]
 
-    tell_apart([{"preset": record["preset"]} for record in records], names)
+    for key in ("algorithm", "preset"):
+        tell_apart([{key: record[key]} for record in records], names)
     # A preset may differ by the kind of data, and is the same column for all that.
     kinds = [
         (name, r["preset"], r["matched"], r["estimated"], *r["traits"])
@@ -281,15 +365,26 @@ def _methods(records: list[Record], datasets: list[str]) -> list[str]:
     ]
     cells = [(*row, record["preset"]) for row, record in zip(rows, records, strict=True)]
     every_key = dict.fromkeys(key for record in records for key in record["settings"])
-    tell_apart([every_key | record["settings"] for record in records], kinds, cells)
+    # So is a setting that was made for each dataset.
+    local = {
+        (name, key)
+        for name, record in zip(names, records, strict=True)
+        for key in record.get("study", {}).get("dataset_settings", ())
+    }
+    settings = [(x, every_key | r["settings"]) for x, r in zip(names, records, strict=True)]
+    for is_local, groupings in ((False, [kinds, cells]), (True, [cells])):
+        facts = [
+            {k: x for k, x in own.items() if ((n, k) in local) == is_local} for n, own in settings
+        ]
+        tell_apart(facts, *groupings)
     made = [provenance(r) | {"eval_episodes": r["eval_episodes"]} for r in records]
     for each in made:  # runs on the same data lack adjustments only if an earlier offrl made them
         each["rewards"] = None if each.pop("adjustments") else "outdated"
-    of_rows = ("rewards", "environment code", "eval_episodes")
+    of_rows = ("rewards", "reward code", "environment code", "eval_episodes")
     tell_apart([{k: x for k, x in each.items() if k not in of_rows} for each in made], names)
     tell_apart([{k: x for k, x in each.items() if k in of_rows} for each in made], rows)
     seeds = [(*row, *label, r["seed"]) for row, label, r in zip(rows, labels, records, strict=True)]
-    tell_apart([{"from": record.get("finetuned_from")} for record in records], seeds)
+    tell_apart([{"from": r.get("finetuned_from", r.get("continued_from"))} for r in records], seeds)
     return [printable(" ".join(label)) for label in labels]
 
 

@@ -4,13 +4,17 @@ import json
 import logging
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
+from offrl.envs.given import Env, env_id
 from offrl.evaluation.objective import ESTIMATE, Objective
+from offrl.experiments.probing import Probe, checked_probe
 from offrl.pages import number
 from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder, runs_under
@@ -20,10 +24,13 @@ from offrl.runtime.errors import OffrlError, require_count, unknown_name
 from offrl.runtime.files import exclusive
 from offrl.runtime.workers import worker_count
 from offrl.study import slurm
-from offrl.study.grid import Job, find_study, plan, read_study
+from offrl.study.definition import find_study, read_study, study_from
+from offrl.study.grid import Grid, Job
 from offrl.study.local import SCRATCH, LocalPlan
+from offrl.study.outcome import StudyResults
 from offrl.study.report import require_own_outputs, write_report
-from offrl.study.results import Comparison
+from offrl.study.results import TUNING_FOLDER
+from offrl.study.tuning import searches_of, tuned
 
 EXECUTORS = ("local", "slurm")
 
@@ -31,65 +38,94 @@ logger = logging.getLogger("offrl")
 
 
 def run_study(
-    study: str | PathLike[str],
+    study: Mapping[str, Any] | str | PathLike[str],
     out: str | PathLike[str] | None = None,
     *,
     workers: int | None = None,
-    env: str | None = None,
+    env: Env | None = None,
     executor: str = "local",
     group_size: int | None = None,
     tensorboard: bool = False,
     callback: Callback | None = None,
+    probe: Probe | None = None,
     progress: bool = True,
-) -> Comparison:
-    """Do the runs of a study, a file or a built-in name, that `out` lacks; then report.
+) -> StudyResults:
+    """Do the runs of a study that the folder `out` lacks, then write its report.
 
+    `study` is a TOML file, a built-in name, or a dict with the same keys. A dict may also hold
+    `Dataset` objects, environments, reward functions and classes of your own.
     `callback` is given each run's metrics, as dicts with its `run` and `step`, in this process.
+    `probe` is as for `train`, and runs in the workers.
     """
-    path = find_study(study)
-    folder = Path(out).expanduser() if out else Path("studies", path.stem)
+    path = None if isinstance(study, Mapping) else find_study(study)
+    if not (out or path):
+        raise OffrlError("Give the study a folder, as in run_study({...}, 'results').")
+    folder = Path(out).expanduser() if out else Path("studies", path.stem)  # type: ignore[union-attr]
     _check_options(folder, executor, workers, group_size)
-    tracker, grid = Tracker(callback, tensorboard), read_study(path)
-    jobs = plan(grid, path.parent, folder, env)
+    tracker, probe = Tracker(callback, tensorboard), checked_probe(probe)
+    asked = read_study(path) if path else study_from(study)  # type: ignore[arg-type]
+    env = None if env is None else env_id(env)
+    grid = Grid.of(asked, path.parent if path else Path(), env, probe)
+    searches, jobs = searches_of(grid), grid.planned(folder)
     require_own_outputs(folder)
-
-    def watch(job: Job) -> None:
-        tracker.catch_up(job.folder, job.label)
-
+    runner = _Runner(grid, folder, executor, workers, group_size, tracker, progress)
     with exclusive(folder), closing(tracker):
+        if searches:
+            tuning = partial(runner.carry_out, place=folder / TUNING_FOLDER)
+            jobs = tuned(grid, searches, folder, tuning).planned(folder)
+        planned = [job.folder for job in runner.carry_out(jobs, folder)]
+        if others := set(runs_under(folder / "runs")) - set(planned):
+            logger.info("%d other runs there are left out; `offrl report` shows all.", len(others))
+        return write_report(folder, planned)
+
+
+@dataclass(frozen=True)
+class _Runner:
+    grid: Grid
+    folder: Path
+    executor: str
+    workers: int | None
+    group_size: int | None
+    tracker: Tracker
+    progress: bool
+
+    def watch(self, job: Job) -> None:
+        self.tracker.catch_up(job.folder, job.label)
+
+    def carry_out(self, jobs: list[Job], place: Path) -> list[Job]:
+        """Does those that `place` lacks, and returns each job with the folder that has its run."""
+        folder, held, scratch = self.folder, self.grid.held, self.folder / SCRATCH
         queued = slurm.queued(folder)  # first: a run may finish at any moment
         if not queued:
-            shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by a process that was killed
-        jobs = _placed(jobs, folder)
-        for job in jobs:
+            shutil.rmtree(scratch, ignore_errors=True)  # left by a process that was killed
+        jobs = _placed(jobs, place)
+        distinct = list({job.folder: job for job in jobs}.values())
+        for job in distinct:
             job.folder.require_free_for(job.run.record, is_promised=job.folder in queued)
-        missing = [job for job in jobs if not job.folder.is_done]
+        missing = [job for job in distinct if not job.folder.is_done]
         fresh = [job for job in missing if job.folder not in queued]
-        logger.info("%d runs in %s: %d to do.", len(jobs), folder, len(missing))
+        logger.info("%d runs in %s: %d to do.", len(distinct), place, len(missing))
 
-        if missing and executor == "slurm":
+        if missing and self.executor == "slurm":
             _enrol(fresh)
-            slurm.submit(fresh, folder, grid.slurm, group_size)
-            _announce(slurm.await_runs(missing, folder, watch))
+            slurm.submit(fresh, held, folder, self.grid.study.slurm, self.group_size)
+            _announce(slurm.await_runs(missing, folder, self.watch))
             if not slurm.queued(folder):
-                shutil.rmtree(folder / SCRATCH, ignore_errors=True)  # left by cancelled jobs
+                shutil.rmtree(scratch, ignore_errors=True)  # left by cancelled jobs
         elif fresh != missing:
             raise OffrlError(
                 f"Slurm is still at work in {folder}. Add --executor slurm to wait for it, or "
                 f"cancel its jobs, such as {min(queued.values())}."
             )
         elif missing:
-            local = LocalPlan.of(missing, workers, group_size, worker_count())
+            local = LocalPlan.of(missing, self.workers, self.group_size, worker_count())
             _enrol(missing)
-            with closing(local.carry_out(folder / SCRATCH, watch, progress)) as ending:
+            with closing(local.carry_out(held, scratch, self.watch, self.progress)) as ending:
                 _announce(ending)
-        for job in jobs:
-            watch(job)
-
-        planned = [job.folder for job in jobs]
-        if others := set(runs_under(folder / "runs")) - set(planned):
-            logger.info("%d other runs there are left out; `offrl report` shows all.", len(others))
-        return write_report(folder, planned)
+        for job in distinct:
+            job.folder.note_place_in_study(job.run.in_study)
+            self.watch(job)
+        return jobs
 
 
 def _check_options(

@@ -11,15 +11,21 @@ import time
 import uuid
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from offrl.data.dataset import Dataset
+from offrl.data.sharing import Shared
 from offrl.runs.folder import RunFolder
 from offrl.runtime.errors import OffrlError, missing_extra
 from offrl.runtime.files import read_json, write_json
-from offrl.study.grid import Job, Resources
-from offrl.study.local import SCRATCH, LocalPlan, record_failure
-from offrl.study.placement import LARGEST_GROUP, Group, grouped
+from offrl.runtime.packing import packed, unpacked
+from offrl.study.definition import Resources
+from offrl.study.grid import Job
+from offrl.study.local import SCRATCH, LocalPlan, record_failure, shared_files
+from offrl.study.placement import LARGEST_GROUP, grouped
+from offrl.study.sources import Held
 
 LONGEST_ARRAY = 1000
 """Slurm's default limit."""
@@ -33,7 +39,8 @@ logger = logging.getLogger("offrl")
 class Task:
     """What one Slurm job does. Each run resumes from its own checkpoint."""
 
-    group: Group
+    group: bytes
+    """Its jobs, packed."""
     scratch: Path
     cpus: int
     group_size: int | None
@@ -41,14 +48,14 @@ class Task:
     def __call__(self) -> None:
         logging.basicConfig(format="%(message)s")
         logger.setLevel(logging.INFO)
-        if missing := [job for job in self.group if not job.folder.is_done]:
+        if missing := [job for job in unpacked(self.group) if not job.folder.is_done]:
             try:
                 plan = LocalPlan.of(missing, None, self.group_size, self.cpus)
             except OffrlError as error:  # where the command that waits will see it
                 for job in missing:
                     record_failure(job, f"{error} Or ask for more under [slurm].")
                 raise
-            for job, failure in plan.carry_out(self.scratch, lambda job: None, progress=True):
+            for job, failure in plan.carry_out({}, self.scratch, lambda job: None, progress=True):
                 logger.info("%s: %s", job.label, failure or "done")
 
     def checkpoint(self) -> Any:
@@ -86,8 +93,11 @@ def queued(study: Path) -> dict[RunFolder, str]:
     return runs
 
 
-def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int | None) -> None:
+def submit(
+    jobs: Sequence[Job], held: Held, study: Path, asked: Resources, group_size: int | None
+) -> None:
     submitit, folder = _submitit(), study.absolute() / "slurm"
+    jobs = _with_readable_data(jobs, held, study / SCRATCH / uuid.uuid4().hex[:12])
     groups = grouped(jobs, lambda job: group_size or (LARGEST_GROUP if asked.gpus else 1))
     executor = submitit.SlurmExecutor(folder / "logs", max_num_timeout=MOST_TIMEOUTS)
     executor.update_parameters(
@@ -110,7 +120,7 @@ def submit(jobs: Sequence[Job], study: Path, asked: Resources, group_size: int |
         write_json(folder / f"{name}.json", paths)
         tasks = [
             Task(
-                tuple(map(_anchored, group)),
+                packed(tuple(map(_anchored, group))),
                 folder.parent / SCRATCH / f"{name}-{index}",
                 asked.cpus,
                 group_size,
@@ -148,6 +158,17 @@ def await_runs(
 def _why_not_done(job: Job, study: Path) -> str:
     reason = job.folder.result().get("error", "Its job ended early, or was cancelled.")
     return f"{reason} The logs are in {study / 'slurm' / 'logs'}; the same command resumes."
+
+
+def _with_readable_data(jobs: Sequence[Job], held: Held, scratch: Path) -> list[Job]:
+    """A dataset that is only in this process's memory goes into a file, until the jobs are done."""
+    files = shared_files([job for job in jobs if job.source.read is None], held, scratch)
+    sources = {x: replace(x, read=partial(_mapped, file)) for x, file in files.items()}
+    return [replace(job, source=sources.get(job.source, job.source)) for job in jobs]
+
+
+def _mapped(file: Shared) -> Dataset:
+    return file.mapped()[0]
 
 
 def _anchored(job: Job) -> Job:

@@ -3,6 +3,8 @@
 import csv
 import io
 import re
+import unicodedata
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,7 +32,12 @@ _LATEX = {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
     **{"±": r"$\pm$", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ", "\r": " "},
+    **{"≤": r"$\leq$", "≥": r"$\geq$", "×": r"$\times$", "−": "$-$", '"': "{'}{'}"},
 }
+_LATIN = "àáâãäåæçèéêëìíîïñòóôõöøùúûüýÿßœłčšžćńśźż"
+_LATIN += _LATIN.upper()
+_GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+"""Those that LaTeX has a command for."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +84,16 @@ def rows(comparison: Comparison, verdicts: list[Verdict]) -> list[Row]:
     ]
 
 
-def _caption(table: list[Row]) -> str:
-    return CAPTION + ESTIMATES_CAPTION * any(row.logged is not None for row in table)
+def _caption(comparison: Comparison, table: list[Row], escaped: Callable[[str], str]) -> str:
+    caption = CAPTION + ESTIMATES_CAPTION * any(row.logged is not None for row in table)
+    budgets = [
+        f"{escaped(method)} {sum(x['trials'] for x in own)} trials in "
+        f"{sum(x['runs'] for x in own)} runs"
+        for method, own in comparison.budgets.items()
+        if own
+    ]
+    rest = "; the others none" * (len(budgets) < len(comparison.methods))
+    return caption + (f" Tuning, on other seeds: {', '.join(budgets)}{rest}." if budgets else "")
 
 
 def _entry(cell: Cell, method: str, verdict: Verdict) -> Entry:
@@ -105,7 +120,7 @@ def as_csv(comparison: Comparison) -> str:
         record, result = run.record, run.result
         if run.status != "pending":
             notes = filter(None, [*result.get("notes", ()), result.get("critic_warning")])
-            fields = [record["algorithm"], run.dataset, run.reward, run.seed, run.status]
+            fields = [run.name, run.dataset, run.reward, run.seed, run.status]
             fields += [result.get(key) for key in MEASURED]
             fields += [run.method, record["preset"], record["settings"].get("steps")]
             fields += [(record["task"] or {}).get("env"), result.get("simulator")]
@@ -120,7 +135,9 @@ def _not_a_formula(field: object) -> object:
     return f"'{field}" if is_risky else field
 
 
-def as_markdown(methods: list[str], table: list[Row]) -> str:
+def as_markdown(comparison: Comparison, table: list[Row]) -> str:
+    methods = comparison.methods
+
     def escaped(text: str) -> str:
         return re.sub(r"([\\`*_\[\]<>|&$~])", r"\\\1", " ".join(text.split()))
 
@@ -132,13 +149,28 @@ def as_markdown(methods: list[str], table: list[Row]) -> str:
 
     lines = [["Dataset", "Reward", "Unit", *map(escaped, methods)]]
     lines.append(["---"] * 3 + ["---:"] * len(methods))
-    lines += [[escaped(r.dataset), r.reward, r.long_unit, *map(shown, r.entries)] for r in table]
-    return "".join(f"| {' | '.join(line)} |\n" for line in lines) + f"\n{_caption(table)}\n"
+    for row in table:
+        names = escaped(row.dataset), escaped(row.reward), row.long_unit
+        lines.append([*names, *map(shown, row.entries)])
+    body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    return f"{body}\n{_caption(comparison, table, escaped)}\n"
 
 
-def as_latex(methods: list[str], table: list[Row]) -> str:
+def _in_latex(character: str) -> str:
+    """pdfLaTeX stops at any letter that its fonts lack, and XeLaTeX and LuaLaTeX do not."""
+    if character in _LATEX or character.isascii() or character in _LATIN:
+        return _LATEX.get(character, character)
+    if character in _GREEK:
+        name = unicodedata.name(character).split()[-1].replace("LAMDA", "LAMBDA")
+        return rf"$\{name.lower() if character.islower() else name.title()}$"
+    return rf"\ifdefined\Umathcode {character}\else{{[}}U+{ord(character):04X}{{]}}\fi{{}}"
+
+
+def as_latex(comparison: Comparison, table: list[Row]) -> str:
+    methods = comparison.methods
+
     def escaped(text: str) -> str:
-        return text.translate(str.maketrans(_LATEX))
+        return re.sub("-(?=-)", "-{}", "".join(map(_in_latex, unicodedata.normalize("NFC", text))))
 
     def shown(entry: Entry) -> str:
         summary = escaped(entry.summary)
@@ -150,11 +182,11 @@ def as_latex(methods: list[str], table: list[Row]) -> str:
     body = []
     for row in table:
         name = row.dataset if row.unit == "score" else f"{row.dataset} ({row.long_unit})"
-        body.append(line([escaped(name), row.reward, *map(shown, row.entries)]))
+        body.append(line([escaped(name), escaped(row.reward), *map(shown, row.entries)]))
         small = [escaped(f"{each.interval} {each.remark}".strip()) for each in row.entries]
         body.append(line(["", "", *(rf"{{\scriptsize {text}}}" for text in small)]))
     lines = [
-        rf"% Needs \usepackage{{booktabs}}. {_caption(table)}",
+        rf"% Needs \usepackage{{booktabs}}. {_caption(comparison, table, escaped)}",
         rf"\begin{{tabular}}{{ll{'r' * len(methods)}}}",
         r"\toprule",
         line(["Dataset", "Reward", *map(escaped, methods)]),

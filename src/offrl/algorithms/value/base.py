@@ -21,10 +21,25 @@ EXPLORATION_NOISE = 0.1
 
 
 class Batches(NamedTuple):
-    """Drawing by return favours lucky outcomes, so it must never reach the Bellman error."""
+    """A value learner's two batches: `uniform` for its critics, and `weighted` for its actor.
+
+    Drawing by return favours lucky outcomes, so it must never reach the Bellman error.
+    """
 
     uniform: Batch
     weighted: Batch
+
+
+class ActorCriticState(NamedTuple):
+    """The state of a method with an actor, two critics and their targets."""
+
+    policy: Learner
+    critic: Learner[TwinCritic]
+    target: TwinCritic
+
+    @property
+    def actor(self) -> Any:
+        return self.policy.net
 
 
 def td_loss(q: Float[Array, "critic batch"], target: Values) -> Array:
@@ -35,6 +50,8 @@ def td_loss(q: Float[Array, "critic batch"], target: Values) -> Array:
 def fit_critic(
     critic: Learner[TwinCritic], optimiser: Optimiser, batch: Batch, target: Values
 ) -> tuple[Learner[TwinCritic], Metrics]:
+    """One step of both critics towards `target`: the new learner, and its metrics."""
+
     def critic_loss(net: TwinCritic) -> tuple[Array, Array]:
         q = net(batch.observations, batch.actions)
         return td_loss(q, target), q.mean()
@@ -44,6 +61,7 @@ def fit_critic(
 
 
 def bellman_target(rewards: Values, batch: Batch, next_value: Values, discount: float) -> Values:
+    """`rewards` plus the discounted `next_value`, which does not count after a true ending."""
     return rewards + discount * (1 - batch.terminals) * next_value
 
 
@@ -96,6 +114,7 @@ class ValueLearner(Algorithm):
         return self
 
     def adam(self, rate: float) -> Optimiser:
+        """Adam at this rate, on the method's schedule."""
         return adam(rate, self.schedule, self.steps)
 
     def eligible_rows(self, data: Dataset, rewards: np.ndarray) -> np.ndarray:
@@ -123,9 +142,11 @@ class ValueLearner(Algorithm):
         return reward_std(rewards)
 
     def shaped(self, rewards: Any) -> Any:
+        """Scaled rewards, after `reward_factor` and `reward_shift`."""
         return self.reward_factor * rewards + self.reward_shift
 
     def backup(self, batch: Batch, next_value: Values) -> Values:
+        """The critics' target for each example."""
         return bellman_target(self.shaped(batch.rewards), batch, next_value, self.discount)
 
     def value_options(self, spec: Spec) -> dict[str, Any]:
@@ -134,5 +155,6 @@ class ValueLearner(Algorithm):
         return {"normalised": self.layer_norm, "start": start if self.start_at_mean_value else 0.0}
 
     def new_critic(self, spec: Spec, key: PRNGKeyArray) -> TwinCritic:
+        """Two critics, as the settings ask for."""
         sizes = self.inputs(spec), self.critic_hidden, spec.action_size
         return TwinCritic(*sizes, key=key, **self.value_options(spec))

@@ -47,7 +47,7 @@ class CalQL(ValueLearner):
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     penalty_weight: NonNegative = by_preset(10.0, fast=150.0, fast_maze=1.0, paper_maze=5.0)
     """How strongly unseen actions are pushed down."""
-    online_penalty_weight: NonNegative = by_preset(10.0, fast=10.0, fast_maze=1.0, paper_maze=5.0)
+    online_penalty_weight: NonNegative = by_preset(10.0, fast=1.0, paper_maze=5.0)
     """The same, while `finetune` goes on online."""
     lowest_gap: float | None = by_preset(None, paper_maze=-200.0)
     """Gaps below this count as this."""

@@ -31,12 +31,14 @@ def expectile_weight(is_above: Array, expectile: float) -> Array:
 
 
 def expectile_loss(advantage: Array, expectile: float) -> Array:
+    """The squared error of each example, weighted by `expectile` if it is positive."""
     return expectile_weight(advantage >= 0, expectile) * jnp.square(advantage)
 
 
 def advantage_weight(
     advantage: Array, inverse_temperature: float, most: float = LARGEST_WEIGHT
 ) -> Array:
+    """exp(inverse_temperature · advantage), but at most `most`."""
     return jnp.exp(jnp.minimum(inverse_temperature * advantage, math.log(most)))
 
 
