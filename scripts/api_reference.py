@@ -84,8 +84,11 @@ def described(prefix: str, name: str, value: object) -> Iterator[str]:
     own = members(value) if inspect.isclass(value) else {}
     assert text, f"{name} has no docstring"
     yield f"### `{prefix}{name}`\n"
-    if isinstance(call := own.get("__init__", (node,))[0], ast.FunctionDef):
+    if isinstance(call := own.get("__init__", (node,))[0], ast.FunctionDef) and prefix:
         yield f"```text\n{signature(name, call)}\n```\n"
+    elif hasattr(value, "_fields") or name == "DiscreteQ":
+        fields = (key for key, (x, _) in own.items() if isinstance(x, ast.AnnAssign))
+        yield f"```text\n{name}({', '.join(fields)})\n```\n"
     yield f"{text}\n"
     documented = [key for key in own if own[key][1] and not key.startswith("_")]
     listed = MEMBERS[name].split() if name in MEMBERS else documented

@@ -231,7 +231,7 @@ class Algorithm(Trainable):
 
     @property
     def conditioning(self) -> Conditioning:
-        """What the policy is given to achieve when an episode starts."""
+        """What the policy is given to achieve: None, "return", "goal" or an example's statistic."""
         return None
 
     @property

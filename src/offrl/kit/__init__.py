@@ -33,7 +33,7 @@ from offrl.nets.critics import DiscreteQ, EnsembleCritic, TwinCritic
 from offrl.nets.frames import network
 from offrl.nets.layers import MLP, LayerNorm, Linear
 
-__all__ = [  # in the order of the reference
+__all__ = [
     "MLP",
     "ActorCritic",
     "ActorCriticState",

@@ -95,7 +95,10 @@ class EnsembleCritic(eqx.Module):
 
 
 class DiscreteQ(eqx.Module):
-    """Q for every discrete action at once, as the mean of one or more quantiles of the return."""
+    """Q for every discrete action at once, as the mean of one or more quantiles of the return.
+
+    `net` has `size` × quantiles outputs, where `size` is the number of actions.
+    """
 
     net: Network
     size: int = eqx.field(static=True)
