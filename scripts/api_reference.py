@@ -26,14 +26,16 @@ for a mistake that you can put right. [A paper from Python](research.md) and
 """
 MEMBERS = {
     "Dataset": "from_arrays select split concatenate relabel named save episode steps episodes "
-    "observations actions rewards terminals timeouts returns lengths per_episode per_row",
+    "observations next_observations actions rewards terminals timeouts returns lengths "
+    "per_episode per_row",
     "Policy": "start predict q_values has_seen save",
     "Evaluation": "returns return_mean return_max score success_rate lengths unfamiliar_share",
     "Transitions": "",
     "Algorithm": "steps batch_size held_out fast presets takes init update sample phases act "
     "history conditioning eligible_rows extras reward_unit inputs",
-    "ActorCritic": "actor_loss next_value adam new_critic backup shaped q explore",
-    "Spec": "observation_size action_size discrete horizon return_range terminal_share",
+    "ActorCritic": "actor_loss next_value adam new_critic new_value backup shaped q explore",
+    "Spec": "observation_size action_size discrete horizon return_range terminal_share "
+    "reward_mean reward_std",
     "Buffer": "transitions windows draw draw_uniformly at extras",
     "Phase": "until",
     **dict.fromkeys(("MLP", "TwinCritic", "EnsembleCritic", "DiscreteQ"), ""),
@@ -65,7 +67,8 @@ def signature(name: str, node: ast.AST | None) -> str:
     arguments = ast.parse(ast.unparse(node)).body[0].args
     for each in (x for x in ast.walk(arguments) if isinstance(x, ast.arg)):
         each.annotation = None
-    return f"{name}({re.sub(r'^(self|cls)(, |$)', '', ast.unparse(arguments))})"
+    owner = "Dataset." if name == "from_arrays" else ""
+    return f"{owner}{name}({re.sub(r'^(self|cls)(, |$)', '', ast.unparse(arguments))})"
 
 
 def members(kind: type) -> dict[str, tuple[ast.AST, str]]:

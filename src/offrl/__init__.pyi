@@ -1,4 +1,4 @@
-from . import kit as kit
+from . import kit as kit  # type: ignore[attr-defined, unused-ignore]
 from .algorithms import register_algorithm as register_algorithm
 from .catalog import load_dataset as load_dataset
 from .collection.collecting import collect as collect

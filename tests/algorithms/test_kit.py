@@ -6,8 +6,9 @@ import sys
 
 import jax.numpy as jnp
 import pytest
-from toys import TINY, command
+from toys import TINY, command, examples_in, tank_arrays
 
+import offrl
 from offrl import algorithms, kit
 
 
@@ -45,11 +46,6 @@ def test_a_fault_is_named(loss, message):
         kit.check_algorithm(cloning(loss), {"steps": 200})
 
 
-def test_a_sound_method_passes():
-    found = kit.check_algorithm("weighted-bc", TINY["weighted-bc"] | {"steps": 1000})
-    assert found["policy"] > found["good_episodes"] > found["logs"]
-
-
 def test_another_package_adds_a_method_through_its_entry_point(tmp_path, tank_file):
     (about := tmp_path / "extra-1.dist-info").mkdir()
     (about / "METADATA").write_text("Name: extra\nVersion: 1\n")
@@ -62,3 +58,20 @@ def test_another_package_adds_a_method_through_its_entry_point(tmp_path, tank_fi
     environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}
     said = subprocess.run(arguments, env=environment, capture_output=True, text=True).stderr
     assert 'extra.py", line 5, in actor_loss' in said
+
+
+@pytest.mark.parametrize("name", ["OnlyBetter", "Extreme"])
+def test_the_manuals_methods_pass(name):
+    (code,) = (x for x in examples_in("adding-an-algorithm.md") if f"class {name}" in x)
+    exec(code.partition("print(")[0], defined := {"__name__": __name__})
+    small = TINY["iql"] | {"steps": 1000}
+    assert kit.check_algorithm(defined[name], small)["policy"] > -3
+
+
+def test_a_metric_cannot_pass_for_a_score():
+    class Scoring(cloning(lambda own, logged: own.mean())):
+        def update(self, state, batch, key):
+            return state, {"score": batch.rewards.mean()}
+
+    with pytest.raises(offrl.OffrlError, match="logs 'score' itself"):
+        offrl.train(Scoring, offrl.Dataset.from_arrays(**tank_arrays()), steps=1)

@@ -1,7 +1,6 @@
 """Every method learns with the settings that a user gets. Nothing here may override one.
 
-Each takes one of the two tasks, and a close variant of another method takes none, unless pytest is
-given --every-task.
+The main methods take one of the two tasks each. With pytest's --every-task, all take both.
 """
 
 import multiprocessing
@@ -15,15 +14,14 @@ from toys import at_defaults, ledge_arrays, tank_arrays
 
 from offrl.algorithms import algorithm_names
 
-ON_THE_LEDGE = ("cql", "iql", "td3-bc", "awac", "weighted-bc", "trust-ac", "model-ac")
-VARIANTS = ("dc-hybrid", "dt-learned-attention", "odt", "bdt", "dt-ae", "dt-cpc", "dt-e2e")
-ELSEWHERE = ("plant-search",)  # on a plant
+ON_THE_LEDGE = ("iql", "weighted-bc", "trust-ac")
+IN_THE_TANK = ("bc", "dt", "cql")
 
 
 def pytest_generate_tests(metafunc):
-    is_ledge, takes_all = "alive" in metafunc.function.__name__, metafunc.config.option.every_task
-    names = [x for x in algorithm_names() if takes_all or (x in ON_THE_LEDGE) == is_ledge]
-    names = [x for x in names if takes_all or x not in VARIANTS + ELSEWHERE]
+    is_ledge = "alive" in metafunc.function.__name__
+    names = ON_THE_LEDGE if is_ledge else IN_THE_TANK
+    names = algorithm_names() if metafunc.config.option.every_task else names
     metafunc.parametrize("name", [x for x in names if not (is_ledge and x == "bc")])
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 from toys import walk, write_hdf5
 
-from offrl.cli import main
+from offrl.cli import listing, main
 
 
 @pytest.fixture
@@ -78,3 +78,15 @@ def test_list_shows_one_method_and_only_the_tailoring_that_it_can_meet(cli):
 def test_mistakes_end_in_a_message(cli, tank_file, tmp_path, arguments, message):
     assert message in cli("train", "iql", tank_file, "--out", tmp_path / "run", *arguments)[0]
     assert not (tmp_path / "run").exists()
+
+
+def test_the_shipped_listing_is_current():
+    assert listing.FILE.read_text("utf-8") == listing.text(), "run python -m offrl.cli.listing"
+
+
+def test_listing_and_inspecting_load_no_large_library(tank_file):
+    script = "import sys, offrl.cli; offrl.cli.app.app.result_action = 'return_value'"
+    script += f"; offrl.cli.main(['list']); offrl.cli.main(['inspect', {str(tank_file)!r}])"
+    script += "; print({'jax', 'polars', 'gymnasium', 'scipy.stats'} & sys.modules.keys())"
+    said = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert said.stdout.endswith("set()\n"), said.stdout[-100:] + said.stderr

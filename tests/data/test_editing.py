@@ -6,10 +6,11 @@ import polars as pl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from toys import tank_arrays, walk, without
+from toys import delayed_arrays, tank_arrays, walk, without
 
 import offrl
 from offrl import Dataset, OffrlError
+from offrl.algorithms import configure
 
 LENGTHS, ENDINGS = [3, 5, 2, 4, 6], "toot-"
 
@@ -77,6 +78,24 @@ def test_a_split_shares_no_episode_and_loses_none():
     for share in (0, 1, 20, 0.001, "half"):
         with pytest.raises(OffrlError, match="share"):
             data.split(share)
+
+
+@pytest.mark.parametrize("steps", [5, 20])
+def test_copies_of_an_episode_are_never_on_both_sides(steps, tmp_path):
+    data = Dataset.from_arrays(**walk([steps] * 40, "o" * 40))
+    best = data.select(data.returns > np.median(data.returns))
+    more = data.concatenate([best, best, best.save(tmp_path / "best")]).save(tmp_path / "more")
+    more = offrl.load_dataset(more.source)
+    held = configure("bc", settings={"held_out": 0.2}).held_out_rows(more)[more.last_rows]
+    assert (more.episodes, len(set(more.returns[held]))) == (100, 8)
+    assert not set(more.returns[held]) & set(more.returns[~held])
+    first, rest = more.split(0.5)
+    assert not set(first.returns) & set(rest.returns)
+
+
+def test_an_endless_log_is_split_in_pieces():
+    first, rest = Dataset.from_arrays(**delayed_arrays(4000)).split(0.25)
+    assert (first.steps, rest.steps, first.origin.endless) == (1000, 3000, True)
 
 
 def test_joining_keeps_what_each_word_means():

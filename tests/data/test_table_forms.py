@@ -10,7 +10,7 @@ import pytest
 from toys import run_command
 
 from offrl import OffrlError, import_table, load_dataset
-from offrl.data.formats import imported
+from offrl.data.formats import saving
 
 ROLES = {"observations": "x", "actions": "u", "reward": "r"}
 RUN, STEP = np.divmod(np.arange(40), 10)
@@ -156,8 +156,8 @@ def test_rewards_are_left_out_only_on_purpose(tmp_path):
 
 
 def test_one_step_episodes_are_a_bandit_log_and_many_are_packed_for_minari(tmp_path, monkeypatch):
-    monkeypatch.setattr(imported, "MOST_EPISODES", 30)
-    monkeypatch.setattr(imported, "PACKS", 4)
+    monkeypatch.setattr(saving, "MOST_EPISODES", 30)
+    monkeypatch.setattr(saving, "PACKS", 4)
     by_id = import_table(LOG.drop("e").with_row_index(), **ROLES, episode="index")
     data = import_table(LOG, **ROLES, terminal="1", time="n", episode="e", out=tmp_path / "a-v0")
     assert data.is_bandit

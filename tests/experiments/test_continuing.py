@@ -7,7 +7,9 @@ from toys import LEVEL, STEPS, TINY, Tank, run_command, tank_arrays
 
 import offrl
 from offrl import Dataset, OffrlError
+from offrl.data.dataset import Origin
 from offrl.envs.given import env_id
+from offrl.envs.task import plainest_id
 from offrl.runs.folder import RunFolder
 
 SEEN = np.array([[LEVEL - 30, 7], [LEVEL + 30, 7]])
@@ -93,35 +95,67 @@ def test_a_reward_function_is_counted_down_in_acting_too(tmp_path):
 
 
 def test_relabelled_rewards_are_never_counted_down_by_the_environments():
-    data = offrl.load_dataset("hopper-medium:2k").relabel(lambda steps: 10 * steps.rewards)
+    options = {"env": "Tank-v0", "steps": 1, "settings": TINY["dt"]}
     with pytest.raises(OffrlError, match="does not pay"):
-        offrl.train("dt", data)
+        offrl.train("dt", tank().relabel(lambda steps: 10 * steps.rewards), **options)
+    same = tank().relabel(lambda x: -abs(x.next_observations[:, 0] - LEVEL), paid_by_env=True)
+    assert offrl.train("dt", same, **options).about.task.env == "Tank-v0"
 
 
 def test_an_environment_is_known_by_what_it_does():
-    limited = gym.wrappers.TimeLimit(Tank(), STEPS)
-    name = env_id(limited)
+    def counted():
+        return gym.wrappers.RecordEpisodeStatistics(gym.wrappers.TimeLimit(Tank(), STEPS))
+
+    name = env_id(limited := counted())
     limited.reset()
     limited.step([20.0])
-    assert env_id(limited) == name != env_id(gym.wrappers.TimeLimit(Tank(), 5))
+    assert env_id(limited) == env_id(counted) == name != env_id(gym.wrappers.TimeLimit(Tank(), 5))
     assert gym.spec(name).max_episode_steps == STEPS
-    assert env_id(gym.make("Hopper-v4")) == env_id(lambda: gym.make("Hopper-v4")) == "Hopper-v4"
-    kinds = (gym.make("Hopper-v4", ctrl_cost_weight=x).unwrapped for x in (0.1, 0.2))
-    assert len({"Hopper-v4", *map(env_id, kinds)}) == 3
+    standard = env_id(gym.make("Hopper-v4"))
+    assert plainest_id(standard, Origin(env="Hopper-v4")) == "Hopper-v4"
+    assert plainest_id(standard, Origin(env="Hopper-v4", max_episode_steps=5)) == standard
+    kinds = (gym.make("Hopper-v4", ctrl_cost_weight=x) for x in (0.1, 0.2))
+    assert len({"Hopper-v4", *map(plainest_id, map(env_id, kinds))}) == 3
     cart = gym.make("CartPole-v1")
     cart.unwrapped.x_threshold = 1
-    assert gym.make(env_id(cart)).unwrapped.x_threshold == 1
-    heavy, strict = gym.make("Hopper-v4"), gym.make("Hopper-v4")
-    heavy.unwrapped.model.opt.gravity[2] = -20
+    assert gym.make(plainest_id(env_id(cart))).unwrapped.x_threshold == 1
+
+
+def test_an_object_whose_copies_would_mislead_is_refused():
+    slippery, strict = gym.make("Hopper-v4"), gym.make("Hopper-v4")
+    slippery.unwrapped.model.geom_friction[1] = 0
     strict.unwrapped._healthy_z_range = (0.7, 9)
-    for changed in (heavy, strict):
-        with pytest.raises(OffrlError, match="loses the changes"):
-            env_id(changed)
-    with pytest.raises(OffrlError, match="a function that makes one"):
-        env_id(lambda: "Hopper-v4")
+    for env, message in [
+        (slippery, "loses the changes"),
+        (strict, "loses the changes"),
+        (Tank(seeded=False), "ignores the seed"),
+        (lambda: "Hopper-v4", "a function that makes one"),
+    ]:
+        with pytest.raises(OffrlError, match=message):
+            env_id(env)
+    assert len({env_id(lambda: Tank(seeded=False)) for _ in range(2)}) == 1
 
 
 def test_an_object_a_class_and_an_id_give_the_same_episodes(first):
-    policy = offrl.load_policy(first)
-    returns = [offrl.evaluate(policy, env).returns for env in ("Tank-v0", Tank, Tank())]
-    assert returns[0] == returns[1] == returns[2]
+    policy, shared = offrl.load_policy(first), Tank()
+    for env in (Tank, Tank(), lambda: shared):
+        assert offrl.evaluate(policy, env).returns == offrl.evaluate(policy, "Tank-v0").returns
+
+
+def test_runs_that_go_on_keep_their_seeds_and_are_pooled_only_if_their_starts_were_alike(tmp_path):
+    for seed, steps in ((0, 25), (1, 25), (2, 50)):
+        options = {"seed": seed, "steps": steps, "settings": TINY["bc"], "env": "Tank-v0"}
+        offrl.train("bc", tank(), out=tmp_path / f"{seed}", **options)
+        later = tmp_path / "later" / f"{seed}"
+        offrl.train("bc", tank(), from_run=tmp_path / f"{seed}", steps=1, out=later)
+    runs = offrl.write_report(tmp_path / "later").runs.drop_nulls("value")
+    assert sorted(runs.group_by("variant").agg("seed")["seed"].to_list()) == [[0, 1], [2]]
+
+
+def test_a_followers_histograms_keep_their_range(tmp_path):
+    first = offrl.train("cdt", tank(), out=tmp_path, steps=1, settings=TINY["cdt"])
+    later = offrl.train("cdt", tank().select(tank().returns > -170), from_run=tmp_path)
+    assert (later.hindsight.low, later.hindsight.high) == (
+        first.hindsight.low,
+        first.hindsight.high,
+    )

@@ -126,3 +126,12 @@ def test_only_offrls_own_files_are_replaced(tank, tmp_path):
         with pytest.raises(offrl.OffrlError, match="not written by offrl"):
             write(tmp_path / name)
         assert (tmp_path / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["fql", "edac"])
+def test_a_policy_with_no_memory_gives_what_predict_does(tank, tmp_path, name):
+    policy, session = exported(tmp_path, name, tank)
+    seen = tank.observations[:7].astype(np.float32)
+    np.testing.assert_allclose(
+        session.run(["action"], {"observation": seen})[0], policy.predict(seen), atol=0.1
+    )

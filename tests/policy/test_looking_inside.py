@@ -65,6 +65,8 @@ def test_predict_gives_what_acting_does(tank):
     acted = [policy.start().act(row) for row in seen[::500]]
     np.testing.assert_allclose(policy.predict(seen)[::500], acted, rtol=1e-5)
     np.testing.assert_allclose(policy.predict(seen[::500].tolist()), acted, rtol=1e-5)
+    square = pl.DataFrame(seen[:2], orient="row")
+    assert policy.predict(square).tolist() == policy.predict(seen[:2]).tolist()
     own = policy.q_values(seen[:9], policy.predict(seen[:9]))
     np.testing.assert_allclose(policy.q_values(seen[:9]), own)
     beyond, further = policy.q_values(seen[[0, 0]], [200, 300])

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from toys import TINY, Tank, tank_arrays
+from toys import TINY, Tank, tank_arrays, write_hdf5
 
 import offrl
 from offrl import Dataset, OffrlError, algorithms, kit
@@ -87,11 +87,19 @@ def test_a_studys_run_is_what_train_gives_and_is_reused(study, asked, caplog):
     assert not list(study.folder.glob(".shared-data/*")), "the user's data is left in the folder"
 
 
+def test_a_method_that_ignores_rewards_is_trained_once(study):
+    dense, other = (study.runs.filter(reward=name) for name in ("dense", "doubled"))
+    assert dense.select("train_seconds", "value").equals(other.select("train_seconds", "value"))
+    assert offrl.load_policy(other["folder"][0]).about.reward.name == "doubled"
+
+
 def test_every_figure_is_an_object_and_a_pdf(study, tmp_path):
     figure = study.figure("learning_curves", reward="doubled")
     curve = study.curves.filter(dataset="good", reward="doubled", variant="bc").drop_nulls("value")
     means = curve.group_by("step").agg(pl.mean("value")).sort("step")
     np.testing.assert_allclose(figure.axes[0].lines[0].get_xydata(), means.to_numpy())
+    band = study.figure("learning_curves", reward="doubled", band="range").axes[0].collections[0]
+    assert set(band.get_paths()[0].vertices[:, 1]) == set(curve["value"])
     files = study.save_figures(tmp_path)
     assert {file.stem.partition("-")[0] for file in files} == set(study.figure_names)
     assert {"performance_profile", "probability_of_improvement"} < set(study.figure_names)
@@ -118,6 +126,7 @@ def test_the_table_compiles_whatever_the_names(study, tmp_path):
     table = tables.as_latex(comparison, tables.rows(comparison, verdicts_of(comparison)))
     (tmp_path / "paper.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{study.latex()}"
+        rf"\par {study.select(['ours learning_rate=0.03', 'bc']).latex(compact=True)}"
         rf"\par {table}\end{{document}}"
     )
     command = ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "paper.tex"]
@@ -125,10 +134,19 @@ def test_the_table_compiles_whatever_the_names(study, tmp_path):
     assert compiled.returncode == 0, compiled.stdout.decode(errors="replace")[-1000:]
 
 
-def test_tuning_chooses_on_other_seeds_and_the_report_states_its_budget(tmp_path):
+def test_tuning_chooses_on_other_seeds_and_the_report_states_its_budget(tmp_path, monkeypatch):
+    tank_file, reads = write_hdf5(tmp_path / "good.hdf5", tank_arrays(good_share=1.0)), []
+
+    def read_once(base, name):
+        reads.append(name)
+        data = offrl.load_dataset(name)
+        tank_file.unlink()  # so that no worker can read it either
+        return data
+
+    monkeypatch.setattr("offrl.study.grid.load_from", read_once)
     asked = COMMON | {
         "algorithms": ["bc", "tuned"],
-        "datasets": tank(good_share=1.0),
+        "datasets": tank_file,
         "data_fractions": [0.2, 1],
         "settings": {"bc": TINY["bc"], "tuned": TINY["bc"] | {"algorithm": "bc"}},
         "tuning": {"seeds": 1, "search": {"tuned": {"learning_rate": [1e-7, 1e-2, 1e30]}}},
@@ -140,6 +158,9 @@ def test_tuning_chooses_on_other_seeds_and_the_report_states_its_budget(tmp_path
     ]
     assert "tuned 3 trials in 6 runs; the others none" in (tmp_path / "results.tex").read_text()
     assert "with seeds 1000" in (tmp_path / "report.html").read_text()
+    assert study.figure("performance_profile").axes[0].get_title("left") == "good 100%"
+    assert study.select(["tuned"]).runs["learning_rate"].to_list() == [1e-2] * 4
+    assert reads == [str(tank_file)]
     assert "data_amount" in study.figure_names
     assert offrl.write_report(tmp_path).runs.equals(study.runs)
     assert set(offrl.write_report(tmp_path / "tuning").runs["seed"]) == {1000}
@@ -173,6 +194,16 @@ def test_a_search_of_ranges_closes_in_on_the_best_and_repeats_itself(monkeypatch
     assert min(misses) < 0.2 and np.median(misses[20:]) < np.median(misses[:10])
 
 
+def test_variants_with_like_names_have_trials_of_their_own(tmp_path):
+    names, search = ["bc", "BC*"], {"steps": [1, 2]}
+    asked = {"algorithms": names, "datasets": tank(), "settings": {"BC*": {"algorithm": "bc"}}}
+    asked["tuning"] = {"search": dict.fromkeys(names, search)}
+    grid, wanted = Grid.of(study_from(COMMON | asked), tmp_path, None), []
+    with pytest.raises(OffrlError, match="Every trial of bc had a run that failed"):
+        tuning.tuned(grid, tuning.searches_of(grid), tmp_path, lambda x: wanted.extend(x) or x)
+    assert len(wanted) == 2 * 2 * 2
+
+
 def test_a_method_in_a_script_keeps_its_traceback_in_a_worker(tmp_path, caplog):
     class Faulty(kit.Algorithm):
         def init(self, key, spec):
@@ -194,6 +225,15 @@ def test_a_method_in_a_script_keeps_its_traceback_in_a_worker(tmp_path, caplog):
         ({"algorithms": [BC()]}, "subclass of offrl.kit.Algorithm"),
         ({"settings": {"bc": {"algorithm": "iql"}}}, "a variant needs another"),
         ({"datasets": [tank(), tank(noise=3)]}, "'tank' is listed twice. Give them names"),
+        (
+            {
+                "algorithms": ["a", "b"],
+                "settings": {
+                    x: {"algorithm": type("Twin", (BC,), {"__module__": "x"})} for x in "ab"
+                },
+            },
+            "Two different classes are called Twin",
+        ),
         ({"datasets": [np.ones(3)]}, "datasets"),
         ({"rewards": [lambda x: 1, lambda x: 2]}, "'custom' is listed twice"),
         ({"rewards": {"dense": doubled}}, "not a scheme's"),

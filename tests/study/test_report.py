@@ -208,7 +208,7 @@ def test_odd_bytes_in_names_break_no_output(add, tmp_path, capsys):
     folder.mkdir()
     for run in tmp_path.glob("run-*"):
         run.rename(folder / os.fsdecode(run.name.encode() + b"\xe9"))
-    print_comparison(offrl.write_report(folder))
+    print_comparison(offrl.write_report(folder).comparison)
     assert "a?[2J?" in capsys.readouterr().out
     pictures = re.findall(r"base64,([^\"]*)", (folder / "report.html").read_text())
     assert {ElementTree.fromstring(base64.b64decode(x)).tag[-3:] for x in pictures} == {"svg"}
@@ -220,3 +220,21 @@ def test_a_page_that_the_user_edited_is_kept(tmp_path):
     page.write_text(page.read_text().replace("second", "mine"))
     with pytest.raises(offrl.OffrlError, match="has been changed"):
         write_page(page, "<p>third</p>")
+
+
+def test_a_compact_table_has_the_chosen_columns_and_their_mean_scores(add, tmp_path):
+    for name, dataset, scores in [
+        ("dt", "a", [90, 92]),
+        ("dt", "b", [70, 72]),
+        ("iql", "a", [50, 52, None]),
+        ("iql", "b", [80, 82]),
+        ("bc", "a", [99, 99]),
+    ]:
+        add(name, scores, data={"name": dataset})
+    lines = offrl.write_report(tmp_path).select(["iql", "dt"]).latex(compact=True).splitlines()
+    assert [line for line in lines if "&" in line] == [
+        r"Dataset & iql & dt \\",
+        r"a & 51.0 $\pm$ 1.4 (1 failed) & \textbf{91.0 $\pm$ 1.4} \\",
+        r"b & \textbf{81.0 $\pm$ 1.4} & 71.0 $\pm$ 1.4 \\",
+        r"Mean of 2 & 66.0 & 81.0 \\",
+    ]

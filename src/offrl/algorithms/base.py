@@ -81,7 +81,9 @@ class Spec:
     horizon: int = 1
     """The longest episode's length."""
     reward_mean: float = 0.0
+    """The mean reward of a step."""
     reward_std: float = 1.0
+    """The standard deviation of the rewards."""
     return_range: tuple[float, float] = (0.0, 1.0)
     """The lowest and the highest return of an episode."""
     terminal_share: float = 0.0

@@ -7,10 +7,10 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from offrl.catalog import builtin, downloads
 from offrl.catalog.cache import cache_folder
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import as_summarised
+from offrl.data.editing import fraction_of
 from offrl.data.formats import dqn_replay, minari
 from offrl.data.formats.keys import Declared
 from offrl.data.reading import read_dataset
@@ -78,7 +78,9 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
                 return data
             if (data := as_summarised(data, record["data"])).content_hash == wanted:
                 return data
-            if (data := as_stream(data)).content_hash == wanted:
+            if fraction := record.get("study", {}).get("data_fraction"):
+                data = as_summarised(fraction_of(data, fraction), record["data"])
+            if data.content_hash == wanted or (data := as_stream(data)).content_hash == wanted:
                 return data
             if "continued_from" in record:  # its labels got the codes of the run before it
                 from offrl.policy.trained import load_policy  # `inspect` need not wait for JAX
@@ -88,7 +90,7 @@ def data_of_run(run: RunFolder, given: Dataset | str | PathLike[str] | None, nee
             reason = f"{data.origin.name} is other data."
         except OffrlError as error:
             reason = str(error)
-    raise OffrlError(f"{need} the run's own data. {reason} Give it with --data.")
+    raise OffrlError(f"{need} the run's own data. {reason} Give it with --data, or as `data`.")
 
 
 def _was_misread(data: Dataset, record: Record) -> bool:
@@ -110,9 +112,13 @@ def _places(run: RunFolder, source: str, content_hash: str) -> list[str]:
 def load_from(base: Path, source: str | PathLike[str], declared: Declared | None = None) -> Dataset:
     """As `load_dataset`, with paths that start at `base`."""
     path, name = base / Path(source).expanduser(), source if isinstance(source, str) else ""
+    if path.is_file() or minari.data_folder(path):
+        return replace(read_dataset(path, declared), source=str(path.resolve()))
+    from offrl.catalog import builtin, downloads  # not above, since recording needs JAX
+
     is_named = builtin.recognises(name) or name in downloads.D4RL_FILES
     # A study's output folder may well share its name with a dataset.
-    if path.exists() and not (is_named and path.is_dir() and not minari.data_folder(path)):
+    if path.exists() and not is_named:
         return replace(read_dataset(path, declared), source=str(path.resolve()))
     folder, _, size = str(path).rpartition(":")
     if folder and dqn_replay.checkpoints(Path(folder)):

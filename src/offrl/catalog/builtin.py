@@ -11,7 +11,7 @@ from offrl.catalog.recipes import RECIPES
 from offrl.collection import recording
 from offrl.collection.players import InformedPlayer
 from offrl.collection.recording import Player, SnapshotPlayer
-from offrl.data.formats import imported
+from offrl.data.formats import saving
 from offrl.envs.plants.base import LOGGED_STEPS
 from offrl.runtime.errors import OffrlError
 from offrl.runtime.workers import worker_count
@@ -51,7 +51,7 @@ def fetch(name: str) -> Path:
 def _fetch_plant(name: str, steps: int) -> Path:
     digest = hashlib.sha256(inspect.getsource(plants.NAMES[name]).encode()).hexdigest()[:8]
     folder = cache_folder() / "offrl" / f"{name}-{steps}-{digest}-v0"
-    return cached(folder, lambda staging: imported.write(staging, plants.logs_of(name, steps)))
+    return cached(folder, lambda staging: saving.write(staging, plants.logs_of(name, steps)))
 
 
 def sized_steps(name: str, size: str, most: int = MOST_STEPS) -> int:

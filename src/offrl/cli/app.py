@@ -9,7 +9,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from offrl.runtime.devices import keeping_compiled, mend_compiled_on_warning
+from offrl.runtime.devices import collect_garbage_seldom, keeping_compiled, mend_compiled_on_warning
 from offrl.runtime.errors import OffrlError, printable, users_traceback
 
 Settings = Annotated[list[str] | None, Parameter(name="--set", consume_multiple=True)]
@@ -63,6 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logger.setLevel(logging.INFO)
     os.environ.update(keeping_compiled())
     mend_compiled_on_warning()
+    collect_garbage_seldom()
     if isinstance(sys.stdout, io.TextIOWrapper):  # labels may have letters that its encoding lacks
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -91,7 +91,7 @@ def train(
     reward: str | None = None,
     preset: str | None = None,
     steps: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     settings: Settings = None,
     eval_episodes: int = 10,
     reference_returns: References = None,
@@ -118,7 +118,7 @@ def train(
     steps
         Gradient updates; by default the preset's.
     seed
-        Fixes the whole run.
+        Fixes the whole run; by default 0.
     settings
         key=value, for any setting in `offrl list`.
     eval_episodes
@@ -412,6 +412,7 @@ def list_all(algorithm: str | None = None, /) -> None:
     algorithm
         Show only this one's settings.
     """
-    from offrl.cli.printing import print_catalogue, print_method
+    from offrl.cli.listing import listing
+    from offrl.cli.printing import print_listing
 
-    print_method(algorithm) if algorithm else print_catalogue()
+    print_listing(listing(algorithm))

@@ -251,73 +251,16 @@ def print_comparison(comparison: "Comparison") -> None:
     _show("", f"Report: {comparison.folder / 'report.html'}")
 
 
-def print_method(name: str) -> None:
-    from offrl.algorithms import algorithm_type
+def print_listing(blocks: list[Any]) -> None:
+    """Each is a line, a dict of facts, or a table's rows with the header first."""
 
-    _print_settings(f"{name}: {algorithm_type(name).__doc__}", algorithm_type(name))
+    def shown(block: Any) -> Table | str:
+        if not isinstance(block, list):
+            return block if isinstance(block, str) else _facts(block)
+        table = Table(*block[0], box=box.SIMPLE_HEAD)
+        table.columns[0].no_wrap = True
+        for row in block[1:]:
+            table.add_row(*row)
+        return table
 
-
-TRAITS = {
-    "discrete": "with discrete actions",
-    "frames": "with frames",
-    "maze": "in a maze",
-    "logs": "on logs that name no environment",
-}
-
-
-def _print_settings(title: str, settings: Any) -> None:
-    from offrl.algorithms import NEEDS
-
-    fast, paper = (settings.configured(title, preset, {}) for preset in ("fast", "paper"))
-    table = Table("setting", "fast", "paper", "meaning", box=box.SIMPLE_HEAD)
-    table.columns[0].no_wrap = True
-    for key, field in settings.model_fields.items():
-        table.add_row(key, *(_setting(getattr(x, key)) for x in (fast, paper)), field.description)
-    refused = NEEDS.keys() - getattr(settings, "takes", ())
-    cases: dict[str, str] = {}
-    for key, values in settings.cases().items():
-        for case in values.keys() - {"", "fast", "paper"}:
-            cases[case] = f"{cases.get(case, '')} {key}={_setting(values[case])}"
-    changes = (
-        f"  {' '.join(TRAITS.get(word, word) for word in case.split('_'))}:{text}"
-        for case, text in sorted(cases.items(), key=lambda item: (item[0].count("_"), item[0]))
-        if refused.isdisjoint(case.split("_"))
-    )
-    _show(title, table, *changes, "")
-
-
-def print_catalogue() -> None:
-    from offrl.algorithms import algorithm_names
-    from offrl.algorithms.value.sac import SAC
-    from offrl.catalog import builtin, downloads
-    from offrl.data.rewards import SCHEMES
-    from offrl.experiments.online_sequences import SequencePlan
-    from offrl.experiments.online_values import ValuePlan
-    from offrl.study.definition import builtin_studies
-
-    for name in algorithm_names():
-        print_method(name)
-    _print_settings("`offrl finetune`, for a value learner", ValuePlan)
-    _print_settings("`offrl finetune`, for odt and odc", SequencePlan)
-    agent = Table("setting", "default", "meaning", box=box.SIMPLE_HEAD)
-    for key, field in SAC.model_fields.items():
-        agent.add_row(key, _setting(field.default), field.description)
-    _show("The agent that `offrl collect` trains", agent, "Rewards", _facts(SCHEMES))
-    datasets = {
-        "built in": ", ".join(builtin.NAMES) + ". Add a size as in ant-medium:1m.",
-        "D4RL": ", ".join(downloads.D4RL_FILES),
-        "Minari": "any id, such as mujoco/ant/expert-v0",
-    }
-    studies = {
-        name: path.read_text().splitlines()[0].removeprefix("# ")
-        for name, path in builtin_studies().items()
-    }
-    _show("", "Datasets", _facts(datasets), "", "Studies", _facts(studies))
-    _show("", "Algorithms (`offrl list NAME` shows one)", ", ".join(algorithm_names()))
-
-
-def _setting(value: Any) -> str:
-    """As `--set` takes it."""
-    if isinstance(value, float):
-        return f"{value:g}" if float(f"{value:g}") == value else repr(value)
-    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value).lower()
+    _show(*map(shown, blocks))

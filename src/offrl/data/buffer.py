@@ -206,11 +206,11 @@ def discounted_returns(
     ends = np.union1d(last_rows, np.flatnonzero(endings))
     lengths = np.diff(ends, prepend=-1)
     means = np.add.reduceat(rewards, ends - lengths + 1, dtype=np.float64) / lengths
-    # One pass runs through all episodes, and what it carries over each end is then replaced.
-    through = scipy.signal.lfilter([1.0], [1.0, -discount], np.append(0.0, rewards[::-1]))[::-1]
-    change = np.where(endings[ends], 0, means / (1 - discount)) - through[ends + 1]
-    steps_left = np.repeat(ends + 1, lengths) - np.arange(len(rewards))
-    return through[:-1] + discount**steps_left * np.repeat(change, lengths)
+    # G − discount · (the next row's G) = reward, as one banded system.
+    bands, known = np.ones((2, len(rewards))), rewards.astype(np.float64)
+    bands[0], bands[0, ends[:-1] + 1] = -discount, 0
+    known[ends] += np.where(endings[ends], 0, discount * means / (1 - discount))
+    return scipy.linalg.solve_banded((0, 1), bands, known, overwrite_ab=True, overwrite_b=True)
 
 
 def largest_return(data: Dataset, rewards: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """The one type that holds logged episodes."""
 
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from os import PathLike
@@ -71,7 +71,7 @@ class Origin:
     """The user vouches that nothing unlogged bore on both the actions and what followed."""
     declared: Declarations = field(default_factory=Declarations)
     is_relabelled: bool = False
-    """Its rewards are no longer those that `env` pays."""
+    """Its rewards are no longer those that an environment pays."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -107,6 +107,8 @@ class Dataset:
     schema: Schema = field(default_factory=Schema)
     memory: "Memory | None" = None
     """Set only in the view that it gives of other logs."""
+    lineage: np.ndarray | None = None
+    """After editing, a number for each episode that says which one of which data it first was."""
 
     @classmethod
     def from_arrays(
@@ -201,6 +203,13 @@ class Dataset:
         return self.states[: self.steps]
 
     @property
+    def next_observations(self) -> np.ndarray:
+        """Where each step led, or NaN if the log does not say."""
+        from offrl.data.transitions import Transitions
+
+        return Transitions.of(self).next_observations
+
+    @property
     def observation_names(self) -> tuple[str, ...]:
         """A table's, or the keys of a Dict of single values. Other columns have none."""
         keys = tuple(map("/".join, self.origin.observation_keys))
@@ -262,6 +271,18 @@ class Dataset:
         if self.lengths[self.cut_short].sum() > self.steps / 2:
             return np.ones(self.episodes, bool)
         return ~self.cut_short
+
+    @cached_property
+    def originals(self) -> np.ndarray:
+        """Per episode, the first of its copies, which selecting or joining may have made."""
+        if self.lineage is None:
+            return np.arange(self.episodes)
+        _, firsts, kinds = np.unique(self.lineage, return_index=True, return_inverse=True)
+        return firsts[kinds]
+
+    @property
+    def is_copy(self) -> np.ndarray:
+        return self.originals != np.arange(self.episodes)
 
     @property
     def can_end_early(self) -> bool:
@@ -358,26 +379,36 @@ class Dataset:
         return self.select(episodes, name=self.origin.name)
 
     def split(self, share: float, *, seed: int = 0) -> "tuple[Dataset, Dataset]":
-        """A random `share` of the episodes, and all the others. No episode is cut."""
+        """A random `share` of the episodes, and the others. An endless log is cut into pieces."""
         from offrl.data import editing
 
-        if (mask := editing.random_share(self, share, seed)).all():
-            raise OffrlError(f"A share of {share:g} leaves none of the {self.episodes:,} episodes.")
-        return self.select(mask), self.select(~mask)
+        data = editing.in_episodes(self)
+        if (mask := editing.random_share(data, share, seed)).all():
+            raise OffrlError(f"A share of {share:g} leaves none of the {data.episodes:,} episodes.")
+        return data.select(mask), data.select(~mask)
 
-    @classmethod
-    def concatenate(cls, datasets: "Sequence[Dataset]", *, name: str | None = None) -> "Dataset":
-        """All the episodes of datasets that have the same columns, in the order given."""
+    def concatenate(self: Any, others: Any = None, /, *, name: str | None = None) -> "Dataset":
+        """`Dataset.concatenate([a, b])` or `a.concatenate([b])`: all their episodes, in order.
+
+        They must have the same columns. Copies of an episode are only ever held out together.
+        """
         from offrl.data import editing
 
-        data = editing.concatenated(datasets)
+        others = [others] if isinstance(others, Dataset) else others
+        data = editing.concatenated(self if others is None else [self, *others])
         return data.named(name) if name else data
 
-    def relabel(self, rewards: Any, *, name: str | None = None) -> "Dataset":
-        """The same steps with other rewards: one for each step, or a function of `Transitions`."""
+    def relabel(
+        self, rewards: Any, *, name: str | None = None, paid_by_env: bool = False
+    ) -> "Dataset":
+        """The same steps with other rewards: one for each step, or a function of `Transitions`.
+
+        `paid_by_env` vouches that the environment that you will give pays these very rewards.
+        """
         from offrl.data import editing
 
-        return editing.relabelled(self, rewards).named(name or f"{self.origin.name}-relabelled")
+        data = editing.relabelled(self, rewards, paid_by_env)
+        return data.named(name or f"{self.origin.name}-relabelled")
 
     def named(self, name: str) -> "Dataset":
         """The same data under another name, which reports show."""
@@ -387,9 +418,9 @@ class Dataset:
 
     def save(self, folder: str | PathLike[str]) -> "Dataset":
         """Write a Minari dataset into a new folder, and return it under that folder's name."""
-        from offrl.data.formats import imported
+        from offrl.data.formats import saving
 
-        return imported.save(self, folder)
+        return saving.save(self, folder)
 
     def per_episode(self, values: np.ndarray) -> np.ndarray:
         """Sum one value per row over each episode."""
@@ -420,6 +451,8 @@ class Dataset:
             digest.update(repr(self.schema).encode())
         if self.origin.declared:
             digest.update(self.origin.declared.meaning.encode())
+        if self.lineage is not None and self.is_copy.any():
+            digest.update(self.originals.tobytes())
         return digest.hexdigest()
 
     def __repr__(self) -> str:

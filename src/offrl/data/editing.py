@@ -10,7 +10,9 @@ import numpy as np
 from offrl.data.blocks import joined
 from offrl.data.dataset import UNKNOWN, Dataset, Origin
 from offrl.data.declaring import KINDS, conformed
+from offrl.data.holdout import FEWEST_EPISODES
 from offrl.data.schema import Category, Schema
+from offrl.data.streams import as_stream
 from offrl.data.transitions import Transitions, checked_rewards, rewards_by
 from offrl.runtime.errors import OffrlError, printable, require_count
 
@@ -25,6 +27,25 @@ def named(data: Dataset, name: str) -> Dataset:
     if not isinstance(name, str) or not name.strip():
         raise OffrlError(f"A dataset's name is some text, not {name!r}.")
     return replace(data, origin=replace(data.origin, name=printable(" ".join(name.split()))))
+
+
+def _lineage(data: Dataset) -> np.ndarray:
+    if data.lineage is not None:
+        return data.lineage
+    return int(data.content_hash[:15], 16) + np.arange(data.episodes)
+
+
+def in_episodes(data: Dataset) -> Dataset:
+    return as_stream(data) if data.episodes < FEWEST_EPISODES else data
+
+
+def fraction_of(data: Dataset, fraction: float | None) -> Dataset:
+    """For a study: the same episodes for every method and seed. Its source is the whole's."""
+    if fraction is None:
+        return data
+    data = in_episodes(data)
+    part = data if fraction == 1 else data.select(random_share(data, fraction, 0))
+    return replace(part.named(f"{data.origin.name} {100 * fraction:.6g}%"), source=data.source)
 
 
 def episode_numbers(data: Dataset, episodes: Any) -> np.ndarray:
@@ -65,6 +86,7 @@ def selected(data: Dataset, numbers: np.ndarray) -> Dataset:
         offsets=offsets,
         origin=replace(data.origin, targets=tuple(targets.tolist())),
         source=None,
+        lineage=_lineage(data)[numbers],
         table_rows=None if data.table_rows is None else data.table_rows[kept],
         **{name: getattr(data, name)[rows] for name in STEP_ARRAYS},
     )
@@ -75,7 +97,8 @@ def random_share(data: Dataset, share: Any, seed: int) -> np.ndarray:
     if isinstance(share, bool) or not isinstance(share, Real) or not 0 < float(share) <= 1:
         raise OffrlError(f"A share of the episodes is above 0 and at most 1, not {share!r}.")
     random = np.random.default_rng(require_count("seed", seed, least=0))
-    mask = random.permutation(data.episodes) < round(float(share) * data.episodes)
+    firsts, kinds = np.unique(data.originals, return_inverse=True)  # copies stay together
+    mask = (random.permutation(len(firsts)) < round(float(share) * len(firsts)))[kinds]
     if not mask.any():
         raise OffrlError(
             f"A share of {share:g} of the {data.episodes:,} episodes of {data.origin.name} is none."
@@ -83,13 +106,15 @@ def random_share(data: Dataset, share: Any, seed: int) -> np.ndarray:
     return mask
 
 
-def relabelled(data: Dataset, rewards: Any) -> Dataset:
+def relabelled(data: Dataset, rewards: Any, paid_by_env: bool) -> Dataset:
     steps = Transitions.of(data)
     new = rewards_by(rewards, steps) if callable(rewards) else checked_rewards(rewards, steps)
+    env = _env_of(Origin() if paid_by_env else data.origin)
     return replace(
         data,
         rewards=new,
-        origin=replace(data.origin, is_relabelled=True, reward_limit=None),
+        lineage=_lineage(data),
+        origin=replace(data.origin, is_relabelled=not paid_by_env, reward_limit=None, **env),
         schema=replace(data.schema, has_rewards=True),
         source=None,
     )
@@ -100,7 +125,11 @@ def concatenated(datasets: Sequence[Dataset]) -> Dataset:
     if not parts or not all(isinstance(each, Dataset) for each in parts):
         raise OffrlError("concatenate takes a list of datasets; open each with load_dataset.")
     _require_alike(parts)
-    first, schema = parts[0], parts[0].schema
+    first, schema, lineage = parts[0], parts[0].schema, np.concatenate([*map(_lineage, parts)])
+    origin = _common_origin([each.origin for each in parts])
+    notes = [f"In {each.origin.name}: {note}" for each in parts for note in each.notes]
+    if origin.env is None and any(each.origin.env for each in parts):
+        notes.append("Its parts come from different environments, so it names none.")
     for number, part in enumerate(parts):
         parts[number] = conformed(part, schema, first.discrete)
         schema = _with_labels_of(parts[number].schema, schema)
@@ -121,8 +150,9 @@ def concatenated(datasets: Sequence[Dataset]) -> Dataset:
         next_rows=np.concatenate(next_rows),
         offsets=np.concatenate(offsets),
         discrete=first.discrete,
-        origin=replace(_common_origin([x.origin for x in parts]), targets=tuple(targets)),
-        notes=tuple(f"In {x.origin.name}: {note}" for x in parts for note in x.notes),
+        origin=replace(origin, targets=tuple(targets)),
+        notes=tuple(dict.fromkeys(notes)),
+        lineage=lineage,
         has_breaks=any(x.has_breaks for x in parts),
         schema=schema,
         **{name: np.concatenate([getattr(x, name) for x in parts]) for name in STEP_ARRAYS},  # type: ignore[arg-type]
@@ -185,13 +215,17 @@ def _with_labels_of(part: Schema, schema: Schema) -> Schema:
     )
 
 
+def _env_of(origin: Origin) -> dict[str, Any]:
+    return {key: getattr(origin, key) for key in ENV_FACTS}
+
+
 def _common_origin(origins: list[Origin]) -> Origin:
     """It names an environment only if all that name one agree, and has what references they do."""
     told = [each for each in origins if each.env or each.is_maze] or [Origin()]
-    env: dict[str, Any] = {key: getattr(told[0], key) for key in ENV_FACTS}
+    env = _env_of(told[0])
     disputed = {key for key in ENV_FACTS if any(getattr(x, key) != env[key] for x in told)}
     if disputed & {"env", "env_kwargs", "wrappers"}:
-        env = {key: getattr(Origin(), key) for key in ENV_FACTS}
+        env = _env_of(Origin())
     elif "reference_returns" in disputed:
         env["reference_returns"] = env["reference_source"] = None
     limits: Any = None

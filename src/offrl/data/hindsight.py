@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy
 from numpy.typing import ArrayLike
-from scipy.special import ndtri
 
 from offrl.data.columns import as_numbers, flatten
 from offrl.data.frames import is_frame
@@ -171,6 +170,6 @@ class Hindsight(Extent):
         for value in wanted:
             self.require_within(value[None], what)
         # Multiples of an irrational number spread evenly over any stretch, as random ones do not.
-        noise = ndtri((0.5 + GOLDEN_RATIO * np.arange(steps)[:, None]) % 1)
+        noise = scipy.special.ndtri((0.5 + GOLDEN_RATIO * np.arange(steps)[:, None]) % 1)
         held = wanted[np.arange(steps) * len(wanted) // steps]
         return (held + self.wobble * noise).clip(self.low, self.high)

@@ -23,7 +23,7 @@ def spread_episodes(data: Dataset, share: float) -> np.ndarray:
 
     The best is never among them, since it may be the only success.
     """
-    held, whole = np.zeros(data.episodes, bool), np.flatnonzero(data.whole)
+    held, whole = np.zeros(data.episodes, bool), np.flatnonzero(data.whole & ~data.is_copy)
     if share > 0 and len(whole) >= FEWEST_EPISODES:
         # Ties must not follow the log's order.
         shuffled = np.random.default_rng(0).permutation(whole)
@@ -44,7 +44,7 @@ def target_episodes(data: Dataset) -> list[int]:
     """Those that the data sets aside, or else the five best and five at the median."""
     if data.origin.targets:
         return list(data.origin.targets)
-    whole = np.flatnonzero(data.whole)
+    whole = np.flatnonzero(data.whole & ~data.is_copy)
     if len(whole) < EPISODES_PER_TARGET_PAIR:
         raise OffrlError(
             f"{data.origin.name} has {len(whole)} whole episodes, and holding out targets takes "
@@ -56,7 +56,8 @@ def target_episodes(data: Dataset) -> list[int]:
 
 
 def with_copies(data: Dataset, held: np.ndarray) -> np.ndarray:
-    """`held`, and their copies. Many copies are no mistake, but a task that repeats itself."""
+    """`held`, and their copies. Where a log has many, that is a task that repeats itself."""
+    held = np.isin(data.originals, data.originals[held])
     if data.lengths.max() < FINGERPRINTED_STEPS:
         return held
     sums = (data.per_episode(flatten(x)[:, 0]) for x in (data.observations, data.actions))

@@ -205,7 +205,7 @@ def too_little_variation(shares: Mapping[str, float]) -> str:
 
 def _by_chance(terms: int) -> float:
     """The most that so many useless terms lower the log variance, times the number of rows."""
-    return 1.2 * scipy.stats.chi2.isf(CHANCE, terms)
+    return 1.2 * scipy.special.chdtri(terms, CHANCE)
 
 
 def _unexplained(covariance: np.ndarray, known: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import as_plant
-from offrl.data.formats import imported
+from offrl.data.formats import saving
 from offrl.data.formats.keys import OPTIONS, Declared
 from offrl.data.reading import holds_arrays, read_dataset
 from offrl.data.tables.joining import as_sources
@@ -34,7 +34,7 @@ def import_table(
     `limit` is a text such as "temp <= 85" or a list of them, and `max_move` a dict by action.
     """
     if out is not None:
-        imported.free_folder(out)  # before the work of reading
+        saving.free_folder(out)  # before the work of reading
     sources = as_sources(table)
     paths = [each for each in sources if isinstance(each, Path)]
     if (arrays := [path for path in paths if holds_arrays(path)]) and len(sources) > 1:

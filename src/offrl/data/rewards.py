@@ -115,11 +115,15 @@ class RewardScheme:
         """While a policy plays, the function is shown one step at a time."""
         whole = self.relabel(data)
         for row in np.linspace(0, data.steps - 1, 5).astype(int):
-            alone = self.by_function(Transitions.of(data, [row]))
-            if abs(alone[0] - whole[row]) > 1e-4 * np.abs(whole).max():
+            try:
+                with np.errstate(all="ignore"):
+                    alone = self.by_function(Transitions.of(data, [row]))[0]
+            except OffrlError:
+                alone = np.nan
+            if not abs(alone - whole[row]) <= 1e-4 * np.abs(whole).max():
                 raise OffrlError(
                     f"The {self.name} reward of a step depends on other steps, or on chance: row "
-                    f"{row} gets {whole[row]:g} among all, and {alone[0]:g} alone. For such "
+                    f"{row} gets {whole[row]:g} among all, and {alone:g} alone. For such "
                     "rewards, use data.relabel."
                 )
 

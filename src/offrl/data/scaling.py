@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from offrl.data.blocks import blocks, by_blocks
-from offrl.data.choices import ALWAYS, Choice, Choices
 from offrl.data.columns import flatten, thinned
 from offrl.data.dataset import Dataset
 from offrl.data.schema import LARGEST_CODE, MOST_LABELS
 from offrl.runtime.errors import OffrlError
+
+if TYPE_CHECKING:
+    from offrl.data.choices import Choices
 
 EXTREME = 100
 """A value is extreme this many times the width of the central 98% away from that range."""
@@ -140,8 +143,10 @@ class Scaling:
         columns, codes = np.array(pairs).T
         return columns.astype(np.int64), codes
 
-    def action_choices(self, *, by_input: bool) -> Choices:
+    def action_choices(self, *, by_input: bool) -> "Choices":
         """Its masks are columns of the user's observations, or else of the networks' inputs."""
+        from offrl.data.choices import ALWAYS, Choice, Choices  # `inspect` need not wait for JAX
+
         places = {(action, code): column for column, action, code in self.masks.tolist()}
         if by_input:
             places = {k: int(np.flatnonzero(self.columns == n)[1]) for k, n in places.items()}

@@ -78,9 +78,15 @@ def _cut(data: Dataset, ends: np.ndarray) -> Dataset:
         next_rows=next_rows,
         timeouts=ends & ~data.terminals,
         offsets=offsets,
+        lineage=None if data.lineage is None else _lineage_of_pieces(data, offsets[:-1]),
         origin=replace(data.origin, endless=True, targets=()),
         table_rows=None if data.table_rows is None else data.table_rows[extra],
     )
+
+
+def _lineage_of_pieces(data: Dataset, firsts: np.ndarray) -> np.ndarray:
+    """Pieces from one place in two copies are copies too. The product may wrap around."""
+    return data.per_row(data.lineage)[firsts] + data.timesteps[firsts] * (2**40 + 1)  # type: ignore[arg-type]
 
 
 def follows(data: Dataset) -> np.ndarray:

@@ -18,6 +18,8 @@ from offrl.envs import families
 from offrl.runtime.errors import OffrlError, did_you_mean
 
 ANT_COLUMNS, ANT_COLUMNS_WITH_CONTACTS = 27, 111
+STANDARD_IDS: dict[str, str] = {}
+"""For each environment object that is just what gym.make gives for an id, that id."""
 
 
 @dataclass(frozen=True)
@@ -103,14 +105,24 @@ def register_in_worker(spec: EnvSpec) -> None:
     gym.registry.setdefault(spec.id, spec)
 
 
+def plainest_id(env: str, origin: Origin | None = None) -> str:
+    """A standard id has reference returns, but it would also take on its data's own settings."""
+    if (standard := STANDARD_IDS.get(env)) and origin and origin.env == standard:
+        spec = registered_spec(standard)
+        is_same_limit = origin.max_episode_steps in (None, spec.max_episode_steps)
+        if not is_same_limit or spec.kwargs | origin.env_kwargs != spec.kwargs:
+            return env
+    return standard or env
+
+
 def standard_task(env: str) -> Task:
-    spec = registered_spec(env)
+    spec = registered_spec(env := plainest_id(env))
     return Task(env, {}, families.time_limit(spec), *families.standard_references(spec))
 
 
 def choose_task(env: str, layout: Layout, references: tuple[float, float] | None = None) -> Task:
     """The task for the registered id `env`, set up as the data's origin says if that names it."""
-    spec, origin = registered_spec(env), layout.origin
+    spec, origin = registered_spec(env := plainest_id(env, layout.origin)), layout.origin
     is_own = env == origin.env
     kwargs = dict(origin.env_kwargs) if is_own else {}
     limit = origin.max_episode_steps if is_own else None
@@ -158,13 +170,13 @@ def own_task(layout: Layout, references: tuple[float, float] | None = None) -> T
     return choose_task(env, layout, references)
 
 
-def require_own_rewards(counts_down: bool, layout: Layout, task: Task) -> None:
-    """A target return in one reward cannot be counted down by another."""
-    if counts_down and layout.origin.is_relabelled and task.env == layout.origin.env:
+def require_own_rewards(uses_rewards: bool, layout: Layout, task: Task) -> None:
+    """A target in one reward cannot be counted down by another, nor a critic of it learn on."""
+    if uses_rewards and layout.origin.is_relabelled:
         raise OffrlError(
-            f"This method counts down a target return in the relabelled rewards, which {task.env} "
-            "does not pay. Train on the original data with your function as the `reward`, or give "
-            "an environment that pays these rewards."
+            f"This needs the relabelled rewards while it plays, and {task.env} does not pay those. "
+            "Train on the original data with your function as the `reward`. If the environment "
+            "does pay them, relabel with paid_by_env=True."
         )
 
 

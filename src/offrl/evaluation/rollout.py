@@ -20,6 +20,7 @@ from offrl.envs.task import (
     Task,
     choose_task,
     own_task,
+    plainest_id,
     registered_spec,
     require_own_rewards,
 )
@@ -141,7 +142,7 @@ def task_for(
 ) -> Task:
     """The checked task for `env`, by default the one that the policy was trained for."""
     task, layout = policy.about.task, policy.about.layout
-    name = env_id(env) if env else task.env if task else None
+    name = plainest_id(env_id(env), layout.origin) if env else task.env if task else None
     if name is None:
         task = own_task(layout, references)
     elif task is None or task.env != name or references:

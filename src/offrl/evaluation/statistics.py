@@ -31,7 +31,7 @@ def mean_estimate(values: Seeds) -> Estimate:
     """Student's t interval. A percentile bootstrap would cover about 75% at 3 seeds."""
     if len(values) < 2:
         return Estimate(float(values[0]), None)
-    return Estimate(float(np.mean(values)), _t(len(values)) * math.sqrt(_mean_variance(values)))
+    return Estimate(float(np.mean(values)), student_t(len(values)) * standard_error(values))
 
 
 def clearly_above(first: Seeds, second: Seeds, methods: int) -> bool:
@@ -63,7 +63,7 @@ def interquartile_mean(scores: ByDataset) -> Estimate:
     random = np.random.default_rng(0)
     resampled = np.hstack([random.choice(group, (RESAMPLES, len(group))) for group in groups])
     error = _middle_half(resampled, weights).std() * math.sqrt(seeds / (seeds - 1))
-    return Estimate(value, _t(seeds) * float(error))
+    return Estimate(value, student_t(seeds) * float(error))
 
 
 def performance_profile(scores: ByDataset, thresholds: np.ndarray) -> np.ndarray:
@@ -89,12 +89,17 @@ def improvement_interval(first: ByDataset, second: ByDataset) -> tuple[float, fl
         overlap = ((m + n) / 2 - 1) * ((1 - chance) / (2 - chance) + chance / (1 + chance))
         variance += chance * (1 - chance) * (1 + overlap) / (m * n * len(first) ** 2)
     gap = np.abs(chance - probability_of_improvement(first, second))
-    inside = chance[gap <= scipy.stats.norm.ppf((1 + CONFIDENCE) / 2) * np.sqrt(variance) + 5e-4]
+    inside = chance[gap <= scipy.special.ndtri((1 + CONFIDENCE) / 2) * np.sqrt(variance) + 5e-4]
     return float(inside[0]), float(inside[-1])
 
 
-def _t(seeds: int) -> float:
-    return float(scipy.stats.t.ppf((1 + CONFIDENCE) / 2, seeds - 1))
+def student_t(count: int, confidence: float = CONFIDENCE) -> float:
+    """From scipy.special, since importing scipy.stats takes longer than many a command."""
+    return float(scipy.special.stdtrit(count - 1, (1 + confidence) / 2))
+
+
+def standard_error(values: Seeds) -> float:
+    return math.sqrt(_mean_variance(values))
 
 
 def _mean_variance(values: Seeds) -> float:

@@ -1,6 +1,7 @@
 """`offrl train --from`: a finished run as the start of a new one, on the same or newer logs."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,9 @@ from offrl.data.columns import flatten
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
 from offrl.policy.trained import Policy, load_policy
+from offrl.runs.code_hash import short_hash
 from offrl.runs.folder import RunFolder
+from offrl.runs.records import identity
 from offrl.runtime.errors import OffrlError
 from offrl.runtime.storage import Arrays, checksum, named_arrays, read_arrays
 from offrl.training.loop import initial_state
@@ -30,6 +33,8 @@ class Start:
 
     @classmethod
     def of(cls, run: str | PathLike[str], functions: Any = None) -> "Start":
+        if not isinstance(run, str | PathLike):
+            raise OffrlError("Going on needs a run's folder, which train writes if given `out`.")
         folder = RunFolder(Path(run).expanduser())
         policy = load_policy(folder.finished_policy(), functions)
         if not folder.checkpoint_file.exists():
@@ -39,6 +44,13 @@ class Start:
     @property
     def checksum(self) -> int:
         return checksum(named_arrays(self.policy.actor, "actor"))
+
+    @cached_property
+    def base(self) -> str:
+        """The same for all seeds of one experiment, so that a report pools only those."""
+        record = self.folder.record()
+        own = identity(record | {"seed": 0, "continued_from": None, "finetuned_from": None})
+        return short_hash((own, record.get("base"), record.get("code")))
 
     def require_same_networks(self, algorithm: Algorithm) -> None:
         shapes = initial_state.eval_shape(algorithm, self.policy.about.spec, 0)

@@ -13,13 +13,14 @@ from offrl.catalog import data_of_run, shareable
 from offrl.data.dataset import Dataset
 from offrl.data.episode_replay import EpisodeReplay
 from offrl.envs.given import Env
+from offrl.envs.task import require_own_rewards
 from offrl.evaluation.rollout import task_for
 from offrl.evaluation.scoring import curve_point, played
 from offrl.experiments.continuing import Start
 from offrl.experiments.online_sequences import OnlineSequences, SequencePlan
 from offrl.experiments.online_values import OnlineValues, ValuePlan
 from offrl.experiments.run import conclude, env_code, method_code, package_versions
-from offrl.pages.drawing import as_svg
+from offrl.pages.drawing import as_svg, is_keeping_figures
 from offrl.pages.finetuning_curve import curve
 from offrl.policy.trained import Policy, load_policy
 from offrl.runs.folder import RunFolder
@@ -69,17 +70,14 @@ def finetune(
     seed = policy.about.seed if seed is None else require_count("seed", seed, least=0)
     task = task_for(policy, env)
     policy.about.reward.require_function()
-    if policy.about.layout.origin.is_relabelled and task.env == policy.about.layout.origin.env:
-        raise OffrlError(
-            f"The logs' rewards were relabelled, and {task.env} does not pay those. Give an "
-            "environment that does, or train with your function as the `reward`."
-        )
+    require_own_rewards(True, policy.about.layout, task)
     policy = replace(policy, about=replace(policy.about, task=task, seed=seed))
     record = stored | {
         "seed": seed,
         "task": asdict(task),
         "settings": stored["settings"] | {f"finetune.{k}": v for k, v in plan.model_dump().items()},
         "finetuned_from": start.checksum,
+        **({"base": start.base} if "finetuned_from" in stored else {}),
         "source": stored["source"] and shareable(stored["source"]),
         "default_target": None if is_value else "supported",
         "estimated": False,
@@ -91,6 +89,8 @@ def finetune(
     folder.require_free_for(record)
     if folder.is_done:
         logger.info("%s is already fine-tuned.", folder.path)
+        if is_keeping_figures():
+            as_svg(curve, folder.metrics())
         return load_policy(folder.path, functions)
 
     given = policy.algorithm, policy.about.spec, seed, folder, plan.steps

@@ -86,7 +86,7 @@ class OnlineValues:
         cls, policy: Policy, plan: ValuePlan, trainer: Trainer, logs: Callable[[], Dataset]
     ) -> "OnlineValues":
         about = policy.about
-        prepared = prepare(policy.algorithm, logs(), policy.scaling, about.reward, earlier=about)
+        prepared = prepare(policy.algorithm, logs(), policy.scaling, about.reward, earlier=policy)
         replay = EpisodeReplay.stored(trainer.extras) or EpisodeReplay([])
         buffer = replace(prepared.buffer, horizon=longest_episode(policy))
         return cls(policy, plan, trainer, replay, buffer)

@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from offrl.policy.trained import Policy
-from offrl.runs.records import Record
+from offrl.runs.records import RESERVED_METRICS, Record
 from offrl.runtime.errors import OffrlError, restated
 
 Probe = Callable[[int, Policy], Mapping[str, Any] | None]
-OURS = ("step", "env_steps", "score", "return_mean", "success_rate")
 
 
 def checked_probe(probe: Any) -> Probe | None:
@@ -23,6 +22,6 @@ def probed(probe: Probe, step: int, policy: Policy) -> Record:
     found = probe(step, policy)
     with restated("A probe returns a dict of numbers, or None", TypeError, ValueError):
         numbers = {str(key): float(x) for key, x in dict({} if found is None else found).items()}
-    if taken := numbers.keys() & OURS:
+    if taken := numbers.keys() & RESERVED_METRICS:
         raise OffrlError(f"offrl logs {min(taken)!r} itself, so a probe must use another name.")
     return {key: x if math.isfinite(x) else None for key, x in numbers.items()}

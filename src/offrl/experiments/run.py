@@ -198,7 +198,11 @@ class Run:
             "default_target": "supported" if asks_less else None,
             "adjustments": {k: n for k, n in self.adjustments.items() if n and self._heeds(k)},
             "versions": dict(problem.versions),
-            **({"continued_from": self.start.checksum} if self.start else {}),
+            **(
+                {"continued_from": self.start.checksum, "base": self.start.base}
+                if self.start
+                else {}
+            ),
             **({"study": self.in_study} if self.in_study else {}),
         }
 
@@ -239,7 +243,7 @@ class Run:
             )
 
     def prepared(self, data: Dataset, steps: Steps | None) -> Prepared:
-        earlier = self.start.policy.about if self.start else None
+        earlier = self.start.policy if self.start else None
         found = prepare(self.algorithm, data, self.problem.scaling, self.reward, steps, earlier)
         if self.start:
             return found._replace(inherited=self.start.inherited(self.algorithm, data))

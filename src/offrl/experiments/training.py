@@ -16,6 +16,7 @@ from offrl.data.rewards import RewardScheme, function_name
 from offrl.data.transitions import RewardFunction
 from offrl.envs.given import Env, env_id
 from offrl.envs.making import declared_by_env
+from offrl.envs.task import registered_spec
 from offrl.evaluation.objective import Objective
 from offrl.experiments.continuing import Start
 from offrl.experiments.probing import Probe, checked_probe
@@ -40,7 +41,7 @@ def train(
     reward: str | RewardFunction | None = None,
     preset: str | None = None,
     steps: int | None = None,
-    seed: int = 0,
+    seed: int | None = None,
     settings: Mapping[str, Any] | None = None,
     from_run: str | PathLike[str] | None = None,
     eval_episodes: int = 10,
@@ -54,23 +55,27 @@ def train(
 
     With `out`, the run is kept in that folder, and the same call resumes it. With an environment,
     given or named by the data, the folder also gets a learning curve and a final score.
-    `reward` is a scheme, by default dense, or a function. `preset` is fast by default.
+    `reward` is a scheme, by default dense, or a function. By default `preset` is fast and `seed` 0.
     `from_run` names a finished run, whose networks are trained for `steps` more updates. Its
-    reward, preset and settings are then the defaults.
+    reward, preset, settings, seed and environment are then the defaults.
     `callback` is given each logged step's metrics as a dict; `tensorboard` writes them to `out`.
     `probe` is given the step and the policy so far, and may return a dict of numbers to log.
     """
     name = algorithm_name(algorithm)  # a misspelt one is refused before any data is fetched
-    seed = require_count("seed", seed, least=0)
     eval_episodes = require_count("eval_episodes", eval_episodes, least=1)
     if tensorboard and not out:
         raise OffrlError("tensorboard writes into the run's folder, so give `out`.")
     tracker, probe = Tracker(callback, tensorboard), checked_probe(probe)
     start = None if from_run is None else Start.of(from_run)
+    own_seed = start.policy.about.seed if start else 0
+    seed = own_seed if seed is None else require_count("seed", seed, least=0)
     preset, earlier = _defaults(name, preset, out, start)
     if earlier:
         settings = earlier | ({"steps": steps} if steps else {}) | dict(settings or {})
     env = None if env is None else env_id(env)
+    if start and not env:
+        env, references = _task_of(start)
+        reference_returns = reference_returns or references
     data = declared_by_env(as_dataset(data), env)
     data = start.fitted(data) if start else data
     scheme = _scheme(reward, data, start)
@@ -122,6 +127,18 @@ def _defaults(
     if (name, preset or own) != (about.algorithm, own):
         raise OffrlError(f"{source} is a run of {about.algorithm} with the {own} preset, not this.")
     return own, about.settings
+
+
+def _task_of(start: Start) -> tuple[str | None, tuple[float, float] | None]:
+    """Its environment, if this process knows it, and any references that the user gave."""
+    if (task := start.policy.about.task) is None:
+        return None, None
+    try:
+        registered_spec(task.env)
+    except OffrlError as error:
+        logger.warning("The first run's environment is not used. %s", error)
+        return None, None
+    return task.env, task.reference_returns if task.reference_source == "the user" else None
 
 
 def _scheme(reward: Any, data: Dataset, start: Start | None) -> RewardScheme:

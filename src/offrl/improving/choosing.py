@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import sem
 
 from offrl.evaluation.estimation.intervals import Readings
+from offrl.evaluation.statistics import standard_error
 from offrl.improving.portfolio import CLONE
 
 ALLOWED_VIOLATIONS = 0.0005
@@ -36,7 +36,9 @@ class Merit(NamedTuple):
 
     @classmethod
     def in_env(cls, returns: list[float], behaviour: float, violations: float) -> "Merit":
-        return cls(float(np.mean(returns) - behaviour), float(sem(returns)), violations=violations)
+        return cls(
+            float(np.mean(returns) - behaviour), standard_error(returns), violations=violations
+        )
 
     def lead_over(self, clone: "Merit") -> float:
         """What is left of it after its risk and one standard error."""

@@ -35,6 +35,7 @@ from offrl.improving.portfolio import Candidate
 from offrl.improving.race import Entry, Race
 from offrl.improving.report import report_page
 from offrl.improving.selection import Selection, Standing
+from offrl.pages.drawing import is_keeping_figures
 from offrl.policy.episodes import controller_for
 from offrl.policy.trained import Policy, load_policy
 from offrl.runs.folder import RunFolder
@@ -106,7 +107,7 @@ def improve(
         selection = Selection.resumed(folder, asked, cores)
         for run in (folder, *map(RunFolder, folder.path.glob("candidates/*"))):
             _reopen_if_damaged(run)
-        if folder.is_done and (folder.path / REPORT_NAME).exists():
+        if folder.is_done and (folder.path / REPORT_NAME).exists() and not is_keeping_figures():
             logger.info("%s is already done.", folder.path)
             return load_policy(folder.path)
         if not (selection.chosen and _candidate_folder(folder, selection.chosen).is_done):

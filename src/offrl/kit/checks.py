@@ -77,7 +77,7 @@ def check_algorithm(
     the same bits, that runs can train side by side as on a GPU, and that a saved policy acts as
     before. With `learns`, it also trains in full, with `settings` on top of the fast preset, on
     logs that are 70% poor. The policy must get three quarters of the way from their mean return to
-    that of the good episodes. It gives those three returns.
+    that of the good episodes. It then gives those three returns.
     """
     name, data, given = algorithm_name(algorithm), point_logs(GOOD_SHARE), dict(settings or {})
     for preset in PRESETS:
@@ -92,9 +92,11 @@ def check_algorithm(
             for each in (policy, load_policy(out, functions))
         )
     _require(own.returns == loaded.returns, "The saved policy acts otherwise than the trained one.")
+    if not learns:
+        return {}
     logs, good = float(data.returns.mean()), float(point_logs(1.0).returns.mean())
     _require(
-        not learns or own.return_mean > logs + LEAST_PROGRESS * (good - logs),
+        own.return_mean > logs + LEAST_PROGRESS * (good - logs),
         f"It does not learn: its return is {own.return_mean:.1f}, where the logs average "
         f"{logs:.1f} and their good episodes {good:.1f}.",
     )
@@ -145,7 +147,7 @@ def _check_training(method: Algorithm, data: Dataset) -> None:
     saved = [(done, stored(x), stored(x.actor)) for done, x, _ in updates(method, start, buffer, 0)]
     (done, early, _), (_, final, actor) = saved[0], saved[-1]
     is_trained = any((actor[name] != first[name]).any() for name in first)
-    _require(is_trained, "No update changes the actor.")
+    _require(is_trained, "No update changes the actor. Do its loss's weights all round to 0?")
     resumed = restore(initial_state.eval_shape(method, spec, 0), early, "state")
     *_, (_, state, _) = updates(method, resumed, buffer, 0, done)
     is_same = all(np.array_equal(x, final[name]) for name, x in stored(state).items())

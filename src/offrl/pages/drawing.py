@@ -25,6 +25,7 @@ WIDTH = 10.4
 PALETTE = (
     *("#7f8794", "#009e73", "#0072b2", "#d55e00", "#cc79a7", "#e69f00", "#56b4e9"),
     *("#332288", "#882255", "#999933", "#44aa99", "#000000"),
+    *("#aa4499", "#117733", "#cc6677", "#88ccee", "#ddcc77", "#661100", "#6699cc", "#bbbbbb"),
 )
 STYLE: Any = {
     "font.size": 9.5,
@@ -71,6 +72,10 @@ def keep_figures() -> Iterator[dict[str, Figure]]:
         yield figures
     finally:
         _kept.reset(token)
+
+
+def is_keeping_figures() -> bool:
+    return _kept.get() is not None
 
 
 @contextmanager

@@ -88,7 +88,7 @@ def _split(given: Any, what: str, named: Mapping[str, Any] | None) -> list[Any]:
     """A table or a dict of arrays as a dict for each row, and anything else by its first axis."""
     try:
         if named is None:
-            return list(given)
+            return list(np.asarray(given) if hasattr(given, "columns") else given)
         columns = (_split(x, what, x if isinstance(x, Mapping) else None) for x in named.values())
         return [dict(zip(named, row, strict=True)) for row in zip(*columns, strict=True)]
     except (TypeError, ValueError):
@@ -102,6 +102,8 @@ def _observations(policy: "Policy", given: Any) -> np.ndarray:
         columns = [np.asarray(named.get(name, "")) for name in layout.origin.observation_names]
         if {(x.dtype.kind in "iuf", x.shape) for x in columns} == {(True, (columns[0].size,))}:
             given, named = np.column_stack(columns), None
+    if named is None and hasattr(given, "columns"):  # the policy has no names to read it by
+        given = np.asarray(given)
     if isinstance(given, np.ndarray) and named is None:
         if given.shape == shape != (1,) and given.ndim == 1:
             raise OffrlError(f"This is one observation. A batch has shape (n, {shape[0]}).")

@@ -156,6 +156,8 @@ class RunFolder:
     def note_place_in_study(self, in_study: Record) -> None:
         """A run is reused by studies that label it otherwise, or came to its settings otherwise."""
         stored = read_json(self.record_file)
+        searched = {key: x for key, x in stored.get("study", {}).items() if key == "tuning"}
+        in_study = searched | in_study  # writing in the winner does not undo the search
         if stored.get("study", {}) != in_study:
             write_json(self.record_file, stored | {"study": in_study})
 

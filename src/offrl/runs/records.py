@@ -11,6 +11,7 @@ Record = dict[str, Any]
 FiniteFloat = Annotated[float, Field(gt=-1e100, lt=1e100)]
 Pair = Annotated[list[FiniteFloat], Field(min_length=2, max_length=2)]
 
+RESERVED_METRICS = ("step", "env_steps", "score", "return_mean", "success_rate")
 BINDING = ("code", "environment code", "reward code", "adjustments")
 """The facts of `provenance` in which a run that is to be continued may not differ."""
 
@@ -89,6 +90,7 @@ class RunShape(_Shape):
     adjustments: dict[str, int] = {}
     finetuned_from: int = 0
     continued_from: int = 0
+    base: str = ""
     study: _InStudy = Field(default_factory=_InStudy)
 
 

@@ -1,5 +1,6 @@
 """Which device JAX computes on, and the environments that put a process on one."""
 
+import gc
 import os
 import re
 import shutil
@@ -50,6 +51,11 @@ def keeping_compiled() -> Environment:
         "JAX_COMPILATION_CACHE_MAX_SIZE": str(MOST_COMPILED_BYTES),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0.2",
     }
+
+
+def collect_garbage_seldom() -> None:
+    """For our own processes. Importing and tracing make many objects, and free few."""
+    gc.set_threshold(100_000)
 
 
 def mend_compiled_on_warning() -> None:

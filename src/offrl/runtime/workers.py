@@ -18,7 +18,12 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import IO, Any, Generic, TypeVar
 
-from offrl.runtime.devices import Environment, keeping_compiled, mend_compiled_on_warning
+from offrl.runtime.devices import (
+    Environment,
+    collect_garbage_seldom,
+    keeping_compiled,
+    mend_compiled_on_warning,
+)
 from offrl.runtime.errors import OffrlError, require_count, users_traceback
 from offrl.runtime.files import DiskFullError
 from offrl.runtime.packing import packed, unpacked
@@ -185,6 +190,7 @@ def _serve() -> None:
     logger.handlers, logger.propagate = [Forwarding()], False
     logger.setLevel(logging.INFO)
     mend_compiled_on_warning()
+    collect_garbage_seldom()
     threading.Thread(target=take_orders, daemon=True).start()
     while True:
         try:

@@ -175,6 +175,7 @@ def study_from(given: Mapping[str, Any]) -> Study:
         if key in asked and not isinstance(asked[key], list | dict):
             asked[key] = [asked[key]]
     if isinstance(algorithms := asked.get("algorithms"), list):
+        _require_distinct_names(algorithms, asked.get("settings"))
         asked["algorithms"] = [x if isinstance(x, str) else algorithm_name(x) for x in algorithms]
     if isinstance(datasets := asked.get("datasets"), dict):
         if not all(isinstance(each, Dataset) for each in datasets.values()):
@@ -195,6 +196,18 @@ def study_from(given: Mapping[str, Any]) -> Study:
             )
     asked["rewards"] = [name for name, _ in pairs]
     return _validated(asked, {name: each for name, each in pairs if callable(each)})
+
+
+def _require_distinct_names(algorithms: list[Any], settings: Any) -> None:
+    tables = settings.values() if isinstance(settings, dict) else ()
+    given = [*algorithms, *(each.get("algorithm") for each in tables if isinstance(each, dict))]
+    named: dict[str, type] = {}
+    for kind in (each for each in given if isinstance(each, type)):
+        if named.setdefault(algorithm_name(kind), kind) is not kind:
+            raise OffrlError(
+                f"Two different classes are called {kind.__name__}. Make their difference a "
+                "setting, or give each a name with offrl.register_algorithm."
+            )
 
 
 def _reward_name(reward: Any) -> str:

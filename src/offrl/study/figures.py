@@ -39,6 +39,8 @@ def seeds_and_intervals(comparison: Comparison, dataset: str) -> Figure:
             draw_interval(axes, position, float(np.mean(values)), interval, colour[method], values)
         if (logged := _logged(comparison, dataset)) is not None:
             axes.axvline(logged, color=MUTED, ls=":", lw=1)
+            place = axes.get_xaxis_transform()
+            axes.text(logged, 0.01, " the logs", transform=place, color=MUTED, size="small")
         label_rows(axes, comparison.methods)
         axes.set(title=f"{reward} reward", xlabel=_unit(comparison, dataset))
     return figure

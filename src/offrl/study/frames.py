@@ -46,11 +46,13 @@ def _identity(run: RunResult, varied: list[str]) -> Record:
 
 
 def _varied_settings(comparison: Comparison) -> list[str]:
-    """Those in which runs of one algorithm differ, whatever their variants are called."""
+    """Those that were tuned, or in which runs of one algorithm differ, whatever their variants."""
     values = defaultdict(set)
     for run in comparison.runs:
         for key, value in run.record["settings"].items():
             values[run.record["algorithm"], key].add(repr(value))
+        for key in run.in_study.get("tuning", {}).get("chosen", ()):
+            values[run.record["algorithm"], key].add("")
     return list(dict.fromkeys(key for (_, key), own in values.items() if len(own) > 1))
 
 

@@ -14,6 +14,7 @@ from offrl.algorithms.base import Algorithm
 from offrl.algorithms.conditioning import Statistic
 from offrl.catalog import load_from
 from offrl.data.dataset import Dataset
+from offrl.data.editing import fraction_of
 from offrl.data.hindsight import feature_values
 from offrl.data.holdout import target_episodes
 from offrl.data.rewards import RewardScheme
@@ -30,7 +31,7 @@ from offrl.runtime.errors import OffrlError, prefixed
 from offrl.runtime.memory import free_bytes
 from offrl.study.columns import Column, columns_of
 from offrl.study.definition import Study, entry_name
-from offrl.study.sources import Held, Source, fraction_of, reader
+from offrl.study.sources import Held, Source, reader
 from offrl.training.preparation import require_learnable
 
 LONGEST_FOLDER_NAME = 150
@@ -48,6 +49,8 @@ class Job:
     folder: RunFolder
     env_spec: EnvSpec | None
     """Carried along, since the user may have registered it in this process only."""
+    twin: "Job | None" = None
+    """The same training under another reward, which the method ignores."""
 
 
 @dataclass(frozen=True, eq=False)

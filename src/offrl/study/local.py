@@ -6,6 +6,7 @@ of runs as one program and leaves their checkpoints, which the CPU workers then 
 
 import logging
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
@@ -57,12 +58,15 @@ class LocalPlan:
             return group_size or fitting
 
         devices = max(expected.gpus, 1)
-        groups = grouped(jobs, size, devices) if is_accelerated or (group_size or 1) > 1 else []
+        trained = [job for job in jobs if not job.twin]
+        groups = grouped(trained, size, devices) if is_accelerated or (group_size or 1) > 1 else []
         on_host = 0 if is_accelerated else max(map(len, groups), default=1)
         workers = fitting_workers(
             {job: on_host * needs[job].memory for job in jobs}, workers, cores
         )
-        seconds = {job: need.training_seconds + need.other_seconds for job, need in needs.items()}
+        seconds = {
+            job: x.training_seconds * (not job.twin) + x.other_seconds for job, x in needs.items()
+        }
         device, cores = with_advice(expected.device), min(workers, cores)
         if groups:
             text = "Training in groups of up to %d on %d × %s. CPU workers for scoring: %d."
@@ -93,11 +97,15 @@ class LocalPlan:
             alone, together = partial(_do, sharing), partial(_train_together, sharing)
             for group in self.groups:
                 pool.add("devices", together, group)
-            for job in () if self.groups else done:
-                pool.add("cores", alone, job)
+            waiting = defaultdict(list)
+            for job in done:
+                if job.twin in done:
+                    waiting[job.twin].append(job)
+                elif job.twin or not self.groups:
+                    pool.add("cores", alone, job)
             for outcome in pool.outcomes(on_share):
                 ended, trained, smaller = _sorted_out(outcome)
-                for job in trained:
+                for job in [*trained, *(copy for each in ended for copy in waiting.pop(each, ()))]:
                     pool.add("cores", alone, job)
                 for group in smaller:
                     pool.add("devices", together, group)
@@ -151,7 +159,9 @@ def _do(sharing: Sharing, job: Job, report: Report) -> None:
     data, steps = inputs_of(job.source, job.run.problem, sharing.get(job.source))
     if job.env_spec:
         register_in_worker(job.env_spec)
-    job.run.execute(data, job.folder, lambda step: report(step / job.run.algorithm.steps), steps)
+    donor = (job.twin.run, job.twin.folder) if job.twin and job.twin.folder.is_done else None
+    total = job.run.algorithm.steps
+    job.run.execute(data, job.folder, lambda step: report(step / total), steps, donor)
 
 
 def _train_together(sharing: Sharing, group: Group, report: Report) -> list[str | None]:

@@ -1,11 +1,11 @@
 """What a study gives back to Python: its frames, figures and table."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.figure import Figure
 
@@ -19,7 +19,7 @@ from offrl.study.verdicts import changes_from_dense, verdicts_of
 if TYPE_CHECKING:
     import polars as pl
 
-Drawings = dict[tuple[str, str | None], Callable[[], Figure]]
+Drawings = dict[tuple[str, str | None], Callable[..., Figure]]
 """By the figure's name, and the dataset or the reward that it is of."""
 
 
@@ -53,8 +53,32 @@ class StudyResults:
         """The figures that this study has the results for."""
         return list(dict.fromkeys(name for name, _ in self._drawings))
 
-    def figure(self, name: str, *, dataset: str | None = None, reward: str | None = None) -> Figure:
-        """A new Matplotlib figure. If it is of one dataset or reward, the default is the first."""
+    def select(self, variants: Sequence[str]) -> "StudyResults":
+        """Only these columns of the table, in this order. Nothing is written."""
+        for name in variants or [""]:
+            if name not in self.comparison.methods:
+                raise unknown_name("variant", name, self.comparison.methods)
+        runs = [run for run in self.comparison.runs if run.method in variants]
+        return StudyResults(replace(self.comparison, runs=runs, order=tuple(variants)))
+
+    def figure(
+        self,
+        name: str,
+        *,
+        dataset: str | None = None,
+        reward: str | None = None,
+        band: str | None = None,
+        width: float | None = None,
+    ) -> Figure:
+        """A new Matplotlib figure. If it is of one dataset or reward, the default is the first.
+
+        The `band` around a curve is its 95% "interval", its "standard_error", the "range" of the
+        seeds, or "none". `width` is in inches.
+        """
+        if band and name not in ("learning_curves", "data_amount"):
+            raise OffrlError(f"The figure {name} has no band to choose.")
+        if band and band not in paper_figures.BANDS:
+            raise unknown_name("band", band, paper_figures.BANDS)
         if name not in self.figure_names:
             raise unknown_name("figure for this study", name, self.figure_names)
         subjects = [subject for own, subject in self._drawings if own == name]
@@ -66,17 +90,28 @@ class StudyResults:
         subject = asked.get(kind or "") or subjects[0]
         if subject not in subjects:
             raise unknown_name(str(kind), subject, map(str, subjects))
-        return drawn(self._drawings[name, subject])
+        options = {"band": band} if band else {}
+        return drawn(partial(self._drawn, name, subject, width, **options))
+
+    def _drawn(self, name: str, subject: Any, width: float | None = None, **options: str) -> Figure:
+        figure = self._drawings[name, subject](**options)
+        if name in BY_DATASET:  # which the report says in its headings
+            figure.suptitle(subject, x=0.01, ha="left", size="large")
+        figure.set_figwidth(width or figure.get_figwidth())
+        return figure
 
     def save_figures(self, folder: str | PathLike[str] | None = None) -> list[Path]:
         """Write every figure as a PDF, by default into the study's folder `figures`."""
-        named = {"-".join(filter(None, key)): draw for key, draw in self._drawings.items()}
+        named = {"-".join(filter(None, x)): partial(self._drawn, *x) for x in self._drawings}
         return save_pdfs(named, Path(folder).expanduser() if folder else self.folder / "figures")
 
-    def latex(self) -> str:
-        """The main table, as in results.tex. It needs the booktabs package."""
-        comparison = self.comparison
-        return tables.as_latex(comparison, tables.rows(comparison, verdicts_of(comparison)))
+    def latex(self, *, compact: bool = False) -> str:
+        """The main table, as in results.tex. It needs the booktabs package.
+
+        A `compact` one has no intervals and no column for a sole reward, and ends with mean scores.
+        """
+        table = tables.rows(self.comparison, verdicts_of(self.comparison))
+        return tables.as_latex(self.comparison, table, compact)
 
     def markdown(self) -> str:
         """The main table, as in results.md."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from offrl.evaluation.statistics import (
     mean_estimate,
     performance_profile,
     probability_of_improvement,
+    standard_error,
 )
 from offrl.pages.drawing import MUTED, PALETTE, draw_interval, label_rows, panels, wrapped
 from offrl.study.figures import colours
@@ -24,12 +26,19 @@ PAGE_WIDTH = 6.75
 """Inches, as in a paper with two columns."""
 MOST_FOR_ALL_PAIRS = 6
 
+BANDS: dict[str, Callable[[Any], tuple[float, float] | None]] = {
+    "interval": lambda seeds: mean_estimate(seeds).interval,
+    "standard_error": lambda seeds: _around(seeds, standard_error(seeds)) if seeds[1:] else None,
+    "range": lambda seeds: (min(seeds), max(seeds)),
+    "none": lambda seeds: None,
+}
+
 Pair = tuple[str, str]
 Rows = dict[str, list[float]]
 
 
-def mean_curves(comparison: Comparison, reward: str) -> Figure:
-    """The mean over seeds, with its 95% interval. Only finished runs count, as in the table."""
+def mean_curves(comparison: Comparison, reward: str, band: str = "interval") -> Figure:
+    """The mean over seeds, with its band. Only finished runs count, as in the table."""
     datasets = [
         dataset
         for dataset in _datasets(comparison, reward)
@@ -43,9 +52,14 @@ def mean_curves(comparison: Comparison, reward: str) -> Figure:
                 # Seeds are scored at the same steps, unless they were fine-tuned.
                 steps = max(curves, key=len)[:, 0]
                 seeds = np.array([np.interp(steps, *each.T) for each in curves])
-                estimates = [mean_estimate(values) for values in seeds.T]
-                means, intervals = [x.value for x in estimates], [x.interval for x in estimates]
-                _line(axes, steps, means, intervals, colour, method)
+                _line(
+                    axes,
+                    steps,
+                    seeds.T.tolist(),
+                    map(BANDS[band], seeds.T.tolist()),
+                    colour,
+                    method,
+                )
         _logs(axes, comparison, dataset)
         axes.set(title=wrapped(dataset, 26), xlabel="updates", xlim=(0, None))
         axes.set_ylabel(comparison.measure(dataset).unit)
@@ -53,7 +67,7 @@ def mean_curves(comparison: Comparison, reward: str) -> Figure:
     return _with_legend(figure)
 
 
-def data_amount(comparison: Comparison, reward: str) -> Figure:
+def data_amount(comparison: Comparison, reward: str, band: str = "interval") -> Figure:
     parts = defaultdict(list)
     for dataset in _datasets(comparison, reward):
         if (example := comparison.example(dataset)).data_fraction:
@@ -62,19 +76,16 @@ def data_amount(comparison: Comparison, reward: str) -> Figure:
     for axes, (whole, examples) in zip(grid, parts.items(), strict=True):
         for method, colour in colours(comparison).items():
             cells = [(x, comparison.cell(x.dataset, reward, method)) for x in examples]
-            points = [
-                (x.record["data"]["steps"], np.mean(cell.values), cell.interval)
-                for x, cell in cells
-                if cell.values
-            ]
-            if points:
-                amounts, means, intervals = zip(*points, strict=True)
-                _line(axes, amounts, means, intervals, colour, method)
+            if own := {x.record["data"]["steps"]: cell for x, cell in cells if cell.values}:
+                seeds = [cell.values for cell in own.values()]
+                bands = (
+                    x.interval if band == "interval" else BANDS[band](x.values)
+                    for x in own.values()
+                )
+                _line(axes, list(own), seeds, bands, colour, method)
         axes.set(title=wrapped(whole, 26), xlabel="logged steps", ylabel=examples[0].measure.unit)
         axes.set_xscale("log")
-        axes.xaxis.set(
-            major_formatter=EngFormatter(sep="", places=0), minor_formatter=NullFormatter()
-        )
+        axes.xaxis.set(major_formatter=_two_digits, minor_formatter=NullFormatter())
         axes.set_xticks([x.record["data"]["steps"] for x in examples])
     return _with_legend(figure)
 
@@ -85,7 +96,7 @@ def profiles(comparison: Comparison, reward: str) -> Figure:
     shared = list(next(iter(pooled.values()), ()))
     if pooled:
         groups[f"{len(shared)} datasets" if shared[1:] else shared[0], "normalised score"] = pooled
-    for dataset in _datasets(comparison, reward):
+    for dataset in _independent(comparison, reward):
         if dataset not in shared and (measure := comparison.measure(dataset)) != ESTIMATE:
             scored = comparison.scored(dataset, reward)
             groups[dataset, measure.unit] = {k: {dataset: x} for k, x in scored.items()}
@@ -105,7 +116,7 @@ def profiles(comparison: Comparison, reward: str) -> Figure:
 def pairs(comparison: Comparison, reward: str) -> dict[Pair, tuple[Rows, Rows]]:
     """Two methods' results on the datasets that both have, signed so that more is better."""
     results: dict[str, Rows] = defaultdict(dict)
-    for dataset in _datasets(comparison, reward):
+    for dataset in _independent(comparison, reward):
         if (measure := comparison.measure(dataset)) != ESTIMATE:
             for method, values in comparison.scored(dataset, reward).items():
                 results[method][dataset] = [measure.sign * value for value in values]
@@ -136,14 +147,31 @@ def _datasets(comparison: Comparison, reward: str) -> list[str]:
     return [dataset for dataset in comparison.datasets if comparison.scored(dataset, reward)]
 
 
+def _independent(comparison: Comparison, reward: str) -> list[str]:
+    return [x for x in _datasets(comparison, reward) if x in comparison.independent_datasets]
+
+
 def _panels(count: int) -> tuple[Figure, list[Axes]]:
     return panels(count, 3 if count != 4 else 2, 2.6, width=PAGE_WIDTH * (0.6 if count == 1 else 1))
 
 
-def _line(axes: Axes, x: Any, means: Any, intervals: Any, colour: str, label: str) -> None:
-    axes.plot(x, means, ".-", color=colour, lw=1.6, label=wrapped(label, 28))
-    low, high = np.array([each or (np.nan, np.nan) for each in intervals]).T
+def _line(axes: Axes, x: Any, seeds: list[Any], bands: Any, colour: str, label: str) -> None:
+    """The view takes in every seed. A band of few seeds can be far wider, and runs off it."""
+    axes.plot(x, [*map(np.mean, seeds)], ".-", color=colour, lw=1.6, label=wrapped(label, 28))
+    axes.update_datalim([(at, value) for at, own in zip(x, seeds, strict=True) for value in own])
+    view = axes.dataLim.frozen()
+    low, high = np.array([each or (np.nan, np.nan) for each in bands]).T
     axes.fill_between(x, low, high, color=colour, alpha=0.15, lw=0)
+    axes.dataLim.set(view)
+    axes.margins(y=0.12)
+
+
+def _around(seeds: list[float], margin: float) -> tuple[float, float]:
+    return float(np.mean(seeds) - margin), float(np.mean(seeds) + margin)
+
+
+def _two_digits(value: float, position: int) -> str:
+    return EngFormatter(sep="").format_eng(float(f"{value:.2g}"))
 
 
 def _logs(axes: Axes, comparison: Comparison, dataset: str) -> None:

@@ -53,7 +53,10 @@ def _write_outputs(folder: Path, texts: dict[str, str]) -> None:
 
 
 def write_report(folder: str | PathLike[str], runs: list[RunFolder] | None = None) -> StudyResults:
-    """Write results.csv, results.md, results.tex and report.html, by default for all runs."""
+    """Write results.csv, results.md, results.tex and report.html, for every run in `folder`.
+
+    Runs from earlier code get columns of their own, which name its hash. `runs` is for studies.
+    """
     path = Path(folder).expanduser()
     if RunFolder(path).selection_file.exists():
         raise OffrlError(f"{path} is a run of `offrl improve`, which writes its own report.html.")

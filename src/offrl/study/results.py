@@ -149,10 +149,17 @@ class Comparison:
     runs: list[RunResult]
     unread: list[str]
     """Why each folder that is left out could not be read."""
+    order: tuple[str, ...] = ()
+    """Of the methods, if the user has asked for one."""
 
     @cached_property
     def datasets(self) -> list[str]:
         return list(dict.fromkeys(run.dataset for run in self.runs))
+
+    @cached_property
+    def independent_datasets(self) -> list[str]:
+        """Of a dataset's fractions only the largest, since it holds the others."""
+        return list({run.whole_dataset: run.dataset for run in self.runs}.values())
 
     @cached_property
     def rewards(self) -> list[str]:
@@ -161,7 +168,7 @@ class Comparison:
     @cached_property
     def methods(self) -> list[str]:
         ordered = sorted(self.runs, key=_method_order)
-        return list(dict.fromkeys(run.method for run in ordered))
+        return list(dict.fromkeys([*self.order, *(run.method for run in ordered)]))
 
     @cached_property
     def rows(self) -> list[tuple[str, str]]:
@@ -232,7 +239,8 @@ class Comparison:
 
     def across_datasets(self, reward: str) -> dict[str, dict[str, list[float]]]:
         """Scores by method, then dataset. Raw returns, and methods with a gap, cannot be pooled."""
-        rows = {d: self.scored(d, reward) for d in self.datasets if self.measure(d) == SCORE}
+        datasets = (each for each in self.independent_datasets if self.measure(each) == SCORE)
+        rows = {dataset: self.scored(dataset, reward) for dataset in datasets}
         rows = {dataset: row for dataset, row in rows.items() if row}
         return {
             method: {dataset: row[method] for dataset, row in rows.items()}
@@ -308,7 +316,7 @@ def _name(record: Record) -> str:
 
 
 def _dataset_order(run: RunResult) -> tuple[str, float]:
-    return run.whole_dataset, run.data_fraction or 0
+    return run.whole_dataset, run.data_fraction or 1
 
 
 def _reward_order(name: str) -> tuple[int, str]:
@@ -383,6 +391,7 @@ def _methods(records: list[Record], datasets: list[str]) -> list[str]:
     of_rows = ("rewards", "reward code", "environment code", "eval_episodes")
     tell_apart([{k: x for k, x in each.items() if k not in of_rows} for each in made], names)
     tell_apart([{k: x for k, x in each.items() if k in of_rows} for each in made], rows)
+    tell_apart([{"base": record.get("base")} for record in records], rows)
     seeds = [(*row, *label, r["seed"]) for row, label, r in zip(rows, labels, records, strict=True)]
     tell_apart([{"from": r.get("finetuned_from", r.get("continued_from"))} for r in records], seeds)
     return [printable(" ".join(label)) for label in labels]

@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -102,7 +102,7 @@ class _Runner:
         distinct = list({job.folder: job for job in jobs}.values())
         for job in distinct:
             job.folder.require_free_for(job.run.record, is_promised=job.folder in queued)
-        missing = [job for job in distinct if not job.folder.is_done]
+        missing = [job for job in _with_twins(distinct) if not job.folder.is_done]
         fresh = [job for job in missing if job.folder not in queued]
         logger.info("%d runs in %s: %d to do.", len(distinct), place, len(missing))
 
@@ -187,6 +187,16 @@ def _placed(jobs: list[Job], folder: Path) -> list[Job]:
     for reason, count in outdated.items():
         logger.info("%d earlier runs are kept but not used: %s.", count, reason)
     return placed
+
+
+def _with_twins(jobs: list[Job]) -> Iterator[Job]:
+    """Of runs that differ only in a reward that they ignore, one trains and the others copy it."""
+    first: dict[Any, Job] = {}
+    for job in sorted(jobs, key=lambda job: not job.folder.is_done):
+        run = job.run
+        twin = first.setdefault((run.problem, run.algorithm, run.seed), job)
+        is_copy = not (run.algorithm.needs_rewards or run.algorithm.conditioning or twin is job)
+        yield replace(job, twin=twin) if is_copy else job
 
 
 def _announce(ending: Iterable[tuple[Job, str | None]]) -> None:

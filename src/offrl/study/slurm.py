@@ -172,7 +172,8 @@ def _mapped(file: Shared) -> Dataset:
 
 
 def _anchored(job: Job) -> Job:
-    return replace(job, folder=RunFolder(job.folder.path.absolute()))
+    twin = job.twin and _anchored(job.twin)
+    return replace(job, folder=RunFolder(job.folder.path.absolute()), twin=twin)
 
 
 def _submitit() -> Any:

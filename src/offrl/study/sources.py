@@ -9,7 +9,7 @@ from offrl.catalog import load_from
 from offrl.data.buffer import on_device
 from offrl.data.dataset import Dataset
 from offrl.data.declaring import as_summarised
-from offrl.data.editing import random_share
+from offrl.data.editing import fraction_of
 from offrl.data.sharing import Shared
 from offrl.data.steps import Steps
 from offrl.experiments.run import Problem
@@ -26,18 +26,6 @@ class Source:
 
 Held = dict[Source, Dataset]
 """What planning read, and kept so that it need not be read again."""
-
-
-def fraction_of(data: Dataset, fraction: float | None) -> Dataset:
-    """The same episodes for every method and seed. A larger fraction holds every smaller one."""
-    if fraction is None:
-        return data
-    name = f"{data.origin.name} {100 * fraction:.6g}%"
-    return (
-        data.named(name)
-        if fraction == 1
-        else data.select(random_share(data, fraction, 0), name=name)
-    )
 
 
 def reader(

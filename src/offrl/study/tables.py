@@ -4,8 +4,9 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -19,9 +20,9 @@ MEASURED = (
     *("wasserstein", "episode_length", "estimate", "low", "high", "behaviour", "verdict"),
     *("td_error", "held_out_q", "held_out_return", "rollout_q", "rollout_return"),
 )
+INTERVALS = ", and a 95% t interval for the mean"
 CAPTION = (
-    "Final checkpoint: mean ± standard deviation over seeds, and a 95% t interval for the mean. "
-    "Bold marks the best mean."
+    f"Final checkpoint: mean ± standard deviation over seeds{INTERVALS}. Bold marks the best mean."
 )
 ESTIMATES_CAPTION = (
     " For estimated returns, the interval spans the estimator's 90% intervals of all seeds, and "
@@ -166,7 +167,7 @@ def _in_latex(character: str) -> str:
     return rf"\ifdefined\Umathcode {character}\else{{[}}U+{ord(character):04X}{{]}}\fi{{}}"
 
 
-def as_latex(comparison: Comparison, table: list[Row]) -> str:
+def as_latex(comparison: Comparison, table: list[Row], compact: bool = False) -> str:
     methods = comparison.methods
 
     def escaped(text: str) -> str:
@@ -174,25 +175,40 @@ def as_latex(comparison: Comparison, table: list[Row]) -> str:
 
     def shown(entry: Entry) -> str:
         summary = escaped(entry.summary)
-        return rf"\textbf{{{summary}}}" if entry.is_best else summary
+        summary = rf"\textbf{{{summary}}}" if entry.is_best else summary
+        return f"{summary} ({entry.remark})" if compact and entry.remark else summary
 
-    def line(cells: list[str]) -> str:
-        return " & ".join(cells) + r" \\"
+    def line(dataset: str, reward: str, cells: Iterable[str]) -> str:
+        return " & ".join([escaped(dataset), *[escaped(reward)] * has_rewards, *cells]) + r" \\"
 
-    body = []
+    compact = compact and all(row.logged is None for row in table)  # an estimate needs its interval
+    has_rewards, body = not compact or len(comparison.rewards) > 1, []
     for row in table:
         name = row.dataset if row.unit == "score" else f"{row.dataset} ({row.long_unit})"
-        body.append(line([escaped(name), escaped(row.reward), *map(shown, row.entries)]))
+        body.append(line(name, row.reward, map(shown, row.entries)))
         small = [escaped(f"{each.interval} {each.remark}".strip()) for each in row.entries]
-        body.append(line(["", "", *(rf"{{\scriptsize {text}}}" for text in small)]))
+        body += [] if compact else [line("", "", (rf"{{\scriptsize {text}}}" for text in small))]
+    means = [line(*row) for row in _mean_rows(comparison)] if compact else []
+    caption = _caption(comparison, table, escaped).replace(INTERVALS * compact, "")
     lines = [
-        rf"% Needs \usepackage{{booktabs}}. {_caption(comparison, table, escaped)}",
-        rf"\begin{{tabular}}{{ll{'r' * len(methods)}}}",
+        rf"% Needs \usepackage{{booktabs}}. {caption}",
+        rf"\begin{{tabular}}{{l{'l' * has_rewards}{'r' * len(methods)}}}",
         r"\toprule",
-        line(["Dataset", "Reward", *map(escaped, methods)]),
+        line("Dataset", "Reward", map(escaped, methods)),
         r"\midrule",
         *body,
+        *[r"\midrule"] * bool(means),
+        *means,
         r"\bottomrule",
         r"\end{tabular}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _mean_rows(comparison: Comparison) -> Iterator[tuple[str, str, list[str]]]:
+    """Over the datasets that have scores, for the methods that have all of those."""
+    for reward in comparison.rewards:
+        pooled = comparison.across_datasets(reward)
+        means = {k: number(fmean(map(fmean, rows.values()))) for k, rows in pooled.items()}
+        if (count := max(map(len, pooled.values()), default=0)) > 1:
+            yield f"Mean of {count}", reward, [means.get(x, "-") for x in comparison.methods]

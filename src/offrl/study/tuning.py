@@ -187,7 +187,7 @@ def tuned(
     def jobs_of(search: Search, settings: Record) -> list[Job]:
         name, texts = search.column.name, [setting_text(k, x) for k, x in settings.items()]
         label = " ".join([name, *texts])
-        label = label if len(label) < 100 else f"{name} {short_hash(texts)}"
+        label = f"{label[:80]} {short_hash(label)}"  # folders' names drop case and punctuation
         return [
             job
             for subject in search.subjects

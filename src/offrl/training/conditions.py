@@ -25,10 +25,19 @@ def logged_features(
 
 
 def logged_conditions(
-    statistic: Statistic, data: Dataset, rewards: np.ndarray, scaling: Scaling, best: int
+    statistic: Statistic,
+    data: Dataset,
+    rewards: np.ndarray,
+    scaling: Scaling,
+    best: int,
+    kept: Hindsight | None = None,
 ) -> tuple[np.ndarray, Hindsight]:
-    """A row per step, and what the policy needs to make such rows of a new example."""
+    """A row per step, and what the policy needs to make such rows of a new example.
+
+    `kept` is that of networks that are trained already, whose range and unit then hold.
+    """
     features, extent = logged_features(statistic.features, replace(data, rewards=rewards))
+    extent = kept or extent
     if not extent.width.any():
         raise OffrlError(f"What is to be followed never changes in the data: {extent.low}.")
     size = statistic.per_step(features[0][:1], extent, scaling).shape[1]
@@ -39,7 +48,7 @@ def logged_conditions(
         if rows.shape[1] != size:
             raise OffrlError("The aggregator gives rows of different sizes for different episodes.")
         conditions[first : first + len(own)] = rows
-    unit = statistic.unit(conditions).astype(np.float32)
+    unit = kept.unit if kept else statistic.unit(conditions).astype(np.float32)
     conditions /= unit
     # Second halves, since an episode begins by getting up to speed.
     halves = (features[n][len(features[n]) // 2 :] for n in thinned(np.arange(data.episodes), 500))

@@ -164,6 +164,6 @@ def checked_means(metrics: Series, done: int, count: int) -> dict[str, float]:
         raise DivergedError(
             f"Training stopped at step {done + index + 1}: {name} is {metrics[name][index]}, not a "
             "finite number. Lower the learning rate, or look for extreme values with "
-            "`offrl inspect`. No policy was saved."
+            "`offrl inspect`, or in any loss of your own. No policy was saved."
         )
     return {name: float(series[:count].mean()) for name, series in metrics.items()}

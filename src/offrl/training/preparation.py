@@ -20,7 +20,7 @@ from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.data.steps import Steps
 from offrl.nets.frames import Frames
-from offrl.policy.trained import Description
+from offrl.policy.trained import Policy
 from offrl.runtime.errors import OffrlError
 from offrl.training.conditions import logged_conditions
 from offrl.training.value_checks import HeldOutCheck
@@ -73,7 +73,7 @@ def prepare(
     scaling: Scaling,
     scheme: RewardScheme,
     steps: Steps | None = None,
-    earlier: Description | None = None,
+    earlier: Policy | None = None,
 ) -> Prepared:
     """`steps` are on the device, where other runs share them.
 
@@ -85,7 +85,7 @@ def prepare(
     rewards, memory = scheme.relabel(data), None
     paid = float(rewards.min()), float(rewards.max())
     if earlier:
-        memory = earlier.spec.memory
+        memory = earlier.about.spec.memory
     elif algorithm.remembers(data):
         depth = None if isinstance(algorithm.lookback, str) else algorithm.lookback
         memory = Identification.of(data, scaling).memory(data, depth)
@@ -109,7 +109,9 @@ def prepare(
             "learn from. Add 'next_observations', or use bc."
         )
     unit = (
-        earlier.reward_unit if earlier else algorithm.reward_unit(data, rewards, scheme.is_binary)
+        earlier.about.reward_unit
+        if earlier
+        else algorithm.reward_unit(data, rewards, scheme.is_binary)
     )
     trained_on = np.flatnonzero(data.whole & ~held_episodes)
     returns = data.per_episode(rewards)[trained_on]
@@ -124,7 +126,8 @@ def prepare(
     conditioning = algorithm.conditioning
     conditions = hindsight = check = None
     if isinstance(conditioning, Statistic):
-        conditions, hindsight = logged_conditions(conditioning, data, rewards, scaling, best)
+        kept = earlier.hindsight if earlier else None
+        conditions, hindsight = logged_conditions(conditioning, data, rewards, scaling, best, kept)
         spec = replace(spec, condition_size=conditions.shape[1])
     inputs = algorithm.inputs(spec)
     stack = inputs.stack if isinstance(inputs, Frames) else 1
@@ -138,7 +141,7 @@ def prepare(
     is_binary = (np.isclose(to_go, 0) | np.isclose(to_go, 1 / unit)).all()
     spec = replace(spec, binary_returns=bool(is_binary))
     if earlier:  # it decides the networks' shapes
-        spec = replace(spec, horizon=earlier.spec.horizon)
+        spec = replace(spec, horizon=earlier.about.spec.horizon)
     if isinstance(algorithm, HasCritic) and (rows := np.flatnonzero(usable * held)).size:
         check = HeldOutCheck.of(algorithm, data, buffer, rows, unit)
 

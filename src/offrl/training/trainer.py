@@ -16,7 +16,7 @@ from offrl.algorithms.base import Algorithm, SharesPhases, Spec
 from offrl.algorithms.learner import with_fresh_schedules
 from offrl.data.buffer import Buffer
 from offrl.runs.folder import RunFolder
-from offrl.runs.records import Record
+from offrl.runs.records import RESERVED_METRICS, Record
 from offrl.runtime.devices import device_name
 from offrl.runtime.errors import OffrlError
 from offrl.runtime.storage import Arrays, named_arrays, read_arrays, restore, write_arrays
@@ -117,6 +117,8 @@ class Trainer:
             self._save(state())
 
     def log(self, state: Callable[[], Any], metrics: Record) -> None:
+        if taken := metrics.keys() & RESERVED_METRICS:
+            raise OffrlError(f"offrl logs {min(taken)!r} itself, so give your metric another name.")
         line = {"step": self.progress["step"], self.clock: self.done, **metrics}
         self.lines.append(line | (self.check(state()) if self.check else {}))
 
@@ -168,7 +170,10 @@ class Trainer:
 
     def take_over(self, other: "Trainer") -> None:
         """Skip the phases that `other` has done alike. It may have lost its checkpoint."""
-        if other.is_finished and isinstance(self.algorithm, SharesPhases):
+        if other.is_finished and other.algorithm == self.algorithm:
+            self.state, self.progress, self.lines = other.state, other.progress, other.lines
+            self._save(self.state)
+        elif other.is_finished and isinstance(self.algorithm, SharesPhases):
             start = loop.initial_state(self.algorithm, self.spec, self.seed)
             state, phases = self.algorithm.resumed_from(start, other.state)
             self.state = jax.device_put(jax.tree.map(np.array, state))  # no two leaves share memory

@@ -1,6 +1,5 @@
 """A value learner that lacks only its actor's loss."""
 
-from abc import abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax
@@ -23,9 +22,9 @@ class TwinActorCritic(ValueLearner):
         critic_rate: float
         target_rate: float
 
-    @abstractmethod
     def actor_loss(self, actor: GaussianActor, critic: TwinCritic, batch: Batch, key: Array) -> Any:
         """One number, or a pair of that and a dict of metrics. Only the actor learns from it."""
+        raise NotImplementedError(f"{type(self).__name__} must define `actor_loss` or `update`.")
 
     def next_value(self, state: Any, batch: Batch, key: PRNGKeyArray) -> Values:
         """What the backup takes each next state to be worth.
@@ -64,7 +63,7 @@ class ActorCritic(TwinActorCritic):
     It has the usual settings of a value learner with both presets, reward scaling, target critics,
     the checks of its critics, `q_values` and `finetune`. Each update fits the critics to the
     Bellman backup of `next_value`, and then takes a step down `actor_loss`. For other networks or
-    another update, define `init` and `update` too, which is given `Batches`.
+    another update, define `init` and `update` instead. `update` is given `Batches`.
     """
 
     presets: ClassVar = {

@@ -23,7 +23,7 @@ from offrl.algorithms.value.iql import advantage_weight
 from offrl.data.buffer import Buffer
 from offrl.data.segments import Batch, segments
 from offrl.nets.actors import GaussianActor
-from offrl.nets.frames import Network, network
+from offrl.nets.frames import Network
 
 LARGEST_WEIGHT = 20.0
 
@@ -104,7 +104,7 @@ class AWR(ValueLearner):
     def init(self, key: PRNGKeyArray, spec: Spec) -> State:
         (actor_key, key), size = jax.random.split(key), spec.observation_size
         actor = GaussianActor(size, self.actor_hidden, spec.action_size, key=actor_key)
-        value = network(size, self.critic_hidden, 1, key=key, **self.value_options(spec))
+        value = self.new_value(spec, key)
         return State(
             Learner.start(actor, self.optimiser(self.actor_rate)),
             Learner.start(value, self.optimiser(self.critic_rate)),

@@ -15,6 +15,7 @@ from offrl.data.buffer import Buffer, has_target
 from offrl.data.dataset import Dataset
 from offrl.data.segments import Batch
 from offrl.nets.critics import TwinCritic
+from offrl.nets.frames import Network, network
 
 RETURN_TEMPERATURE = 0.05
 EXPLORATION_NOISE = 0.1
@@ -153,6 +154,12 @@ class ValueLearner(Algorithm):
         """For building a value network: its normalisation, and where its outputs start."""
         start = mean_value(self.shaped(spec.reward_mean), spec, self.discount)
         return {"normalised": self.layer_norm, "start": start if self.start_at_mean_value else 0.0}
+
+    def new_value(self, spec: Spec, key: PRNGKeyArray) -> Network:
+        """A network for V, of shape (batch, 1), which starts where the critics do."""
+        return network(
+            self.inputs(spec), self.critic_hidden, 1, key=key, **self.value_options(spec)
+        )
 
     def new_critic(self, spec: Spec, key: PRNGKeyArray) -> TwinCritic:
         """Two critics, as the settings ask for."""

@@ -9,12 +9,13 @@ from typing import Any, ClassVar, Self, final
 
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
+from pydantic import ValidationInfo, model_validator
 
 from offrl.algorithms import shared
 from offrl.algorithms.base import BelowOne, Count, Metrics, NonNegative, Phase, Spec, Values
 from offrl.algorithms.presets import by_preset
 from offrl.algorithms.value.base import Batches, ValueLearner
-from offrl.algorithms.value.cql import CQL
+from offrl.algorithms.value.cql import CQL, require_lagrange_for_gap
 from offrl.data.buffer import Buffer, discounted_returns, sole_rewards
 from offrl.data.dataset import Dataset
 from offrl.data.scaling import Scaling
@@ -63,6 +64,11 @@ class CalQL(ValueLearner):
     """The share of the updates that fit a clone, first. 0 uses none."""
     target_entropy: float = by_preset(-1.0, fast=-1.3)
     """The entropy that the actor is held at, per dimension."""
+
+    @model_validator(mode="after")
+    def _lagrange_fits(self, info: ValidationInfo) -> Self:
+        require_lagrange_for_gap(self.lagrange, info)
+        return self
 
     @property
     def cql(self) -> CQL:

@@ -75,6 +75,12 @@ def beside_clone(
     return critic(observations, jnp.concatenate([actions - mean, jnp.log1p(squared)], -1))
 
 
+def require_lagrange_for_gap(lagrange: bool, info: ValidationInfo) -> None:
+    chosen = info.context or {}
+    if "target_gap" in chosen and "lagrange" not in chosen and not lagrange:
+        raise ValueError("target_gap has no effect without lagrange=true")
+
+
 class State(NamedTuple):
     policy: Learner[SquashedActor]
     critic: Learner[TwinCritic]
@@ -175,9 +181,7 @@ class CQL(ValueLearner):
 
     @model_validator(mode="after")
     def _lagrange_fits(self, info: ValidationInfo) -> Self:
-        chosen = info.context or {}
-        if "target_gap" in chosen and "lagrange" not in chosen and not self.lagrange:
-            raise ValueError("target_gap has no effect without lagrange=true")
+        require_lagrange_for_gap(self.lagrange, info)
         if self.lagrange and self.penalty == "mse":
             raise ValueError("the mse penalty has a fixed weight, so set lagrange=false")
         return self

@@ -67,7 +67,8 @@ class OneStepActor(eqx.Module):
         self.latents = jax.random.normal(key, (ACTING_LATENTS, actions)).at[0].set(0)
 
     def __call__(self, observations: Array) -> Actions:
-        latents = jnp.repeat(self.latents[:, None], len(observations), axis=1)
+        draws, size = self.latents.shape
+        latents = jnp.broadcast_to(self.latents[:, None], (draws, observations.shape[0], size))
         return densest(self.explore(observations, latents))
 
     def explore(self, observations: Array, latents: Array) -> Actions:

@@ -21,7 +21,7 @@ from offrl.algorithms.value.base import Batches, ValueLearner, fit_critic
 from offrl.data.segments import Batch
 from offrl.nets.actors import Actor, CategoricalActor, GaussianActor
 from offrl.nets.critics import TwinCritic
-from offrl.nets.frames import Network, network
+from offrl.nets.frames import Network
 
 LARGEST_WEIGHT = 100.0
 
@@ -112,9 +112,8 @@ class IQL(ValueLearner):
         return State(policy, *self.init_critics(spec, *critic_keys))
 
     def init_critics(self, spec: Spec, value_key: Array, critic_key: Array) -> Critics:
-        options, optimiser = self.value_options(spec), self.adam(self.critic_rate)
-        value = network(self.inputs(spec), self.critic_hidden, 1, key=value_key, **options)
-        critic = self.new_critic(spec, critic_key)
+        optimiser = self.adam(self.critic_rate)
+        value, critic = self.new_value(spec, value_key), self.new_critic(spec, critic_key)
         return Critics(Learner.start(value, optimiser), Learner.start(critic, optimiser), critic)
 
     def next_value(self, state: State | Critics, batch: Batch, key: PRNGKeyArray) -> Values:

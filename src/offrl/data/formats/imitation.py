@@ -5,15 +5,14 @@ met a true ending or a time limit. Its `infos` are pickled, and never read.
 """
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import polars as pl
 
 from offrl.data.columns import as_flags, as_scalars, require_size
 from offrl.data.dataset import Dataset
 from offrl.data.formats.keys import Declared, Source, is_one_integer
 from offrl.data.rows import from_rows
-from offrl.data.tables.table import POLARS_ERRORS
 from offrl.runtime.errors import OffrlError, restated
 
 KEYS = ("obs", "acts", "terminal")
@@ -34,6 +33,10 @@ def read_archive(source: Source, declared: Declared) -> Dataset:
 
 
 def read_folder(folder: Path, declared: Declared) -> Dataset:
+    import polars as pl  # not above, since every .npz file is read through this module
+
+    from offrl.data.tables.table import POLARS_ERRORS
+
     files = arrow_files(folder)
     require_size(folder.name, sum(file.stat().st_size for file in files))
     if not files[0].stem.endswith(f"-of-{len(files):05}"):
@@ -45,10 +48,10 @@ def read_folder(folder: Path, declared: Declared) -> Dataset:
     return _dataset(arrays, stops.to_numpy().astype(int), declared)
 
 
-def _stacked(episodes: pl.Series) -> np.ndarray:
+def _stacked(episodes: Any) -> np.ndarray:
     """Nested lists, with the episodes' steps as the first axis."""
     values, shape = episodes.explode(), list[int]()
-    while values.dtype == pl.List:
+    while values.dtype.base_type().__name__ == "List":
         if (sizes := values.list.len()).n_unique() != 1:
             raise OffrlError(f"the steps of {episodes.name!r} differ in size.")
         values, shape = values.explode(), [*shape, sizes[0]]

@@ -7,7 +7,6 @@ from pydantic import BaseModel, ValidationError
 
 from offrl.data.dataset import Dataset
 from offrl.data.formats.keys import OPTIONS, Declared
-from offrl.data.tables.reading import read_tables
 from offrl.runtime.errors import OffrlError, invalid_values, printable
 from offrl.runtime.files import read_json
 
@@ -52,6 +51,8 @@ def read(folder: Path, declared: Declared) -> Dataset:
     files = sorted((folder / "data").glob("*/[!._]*.parquet"))
     if not files:
         raise OffrlError("it has no Parquet files under data. The copy may be incomplete.")
+    from offrl.data.tables.reading import read_tables  # not above, since Polars is slow to load
+
     data, _ = read_tables(
         files,
         folder.resolve().name,

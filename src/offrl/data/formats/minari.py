@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import polars as pl
 from pydantic import BaseModel, Json, ValidationError
 
 from offrl.data import declaring
@@ -28,7 +27,6 @@ from offrl.data.formats.keys import Declared
 from offrl.data.frames import ATARI_SHAPE, decoded, is_atari_screen, is_frame, shrunk
 from offrl.data.parts import TUPLE_KEY, part_columns
 from offrl.data.schema import Category, Part, Schema
-from offrl.data.tables.table import POLARS_ERRORS
 from offrl.runtime.errors import OffrlError, invalid_values, prefixed, printable, restated
 from offrl.runtime.files import read_json
 
@@ -39,9 +37,6 @@ STANDARD_ATARI = {"frame_skip": 4, "screen_size": 84, "terminal_on_life_loss": F
 TABLE_ROWS_FILE = "table_rows.npy"
 """Beside a table that was imported in format 1: its row for each stored observation."""
 MANY_STEPS = 2_000_000
-BYTES_PER_ROW = 200
-"""At least, while an Arrow or Parquet episode is read."""
-_TABLE_ERRORS = *POLARS_ERRORS, OSError, ValueError
 _DAMAGED = "is missing or damaged. Import the table again"
 
 ReadColumn = Callable[..., np.ndarray]
@@ -152,7 +147,12 @@ def _recorded(
     origin = _origin(metadata, folder, keys=() if () in seen.spaces else tuple(seen.spaces))
     count, steps, storage = metadata.total_episodes, metadata.total_steps, metadata.data_format
     store = _StateStore(steps, count) if _is_image(observed) or steps > MANY_STEPS else None
-    stored = _hdf5_episodes(folder) if storage == "hdf5" else _table_episodes(folder, storage)
+    if storage == "hdf5":
+        stored = _hdf5_episodes(folder)
+    else:
+        from offrl.data.formats.minari_tables import table_episodes  # Polars is slow to load
+
+        stored = table_episodes(folder, storage)
     episodes, early_flags = {}, []
     for number, column in stored:
         with prefixed(f"episode {number}"):
@@ -333,29 +333,6 @@ def _hdf5_episodes(folder: Path) -> Iterator[tuple[int, ReadColumn]]:
         suffixes = (name.removeprefix("episode_") for name in names(file))
         for number in sorted(int(suffix) for suffix in suffixes if suffix.isdecimal()):
             yield number, partial(read_array, member(file, f"episode_{number}"))
-
-
-def _table_episodes(folder: Path, storage: str) -> Iterator[tuple[int, ReadColumn]]:
-    scan = pl.scan_ipc if storage == "arrow" else pl.scan_parquet
-    for number in sorted(int(each.name) for each in folder.iterdir() if each.name.isdecimal()):
-        paths = sorted((folder / str(number)).glob(f"[!._]*.{storage}"))
-        damaged = f"episode {number} is missing, cut short or damaged"
-        with restated(damaged, *_TABLE_ERRORS):
-            stored = pl.concat([scan(path.read_bytes()) for path in paths])
-            rows = stored.select(pl.len()).collect().item()  # from the headers alone
-        require_size(f"episode {number}, of {rows:,} rows,", rows * BYTES_PER_ROW)
-        with restated(damaged, *_TABLE_ERRORS):
-            table = stored.collect()
-        yield number, partial(_table_column, table)
-
-
-def _table_column(table: pl.DataFrame, name: str, *keys: str) -> np.ndarray:
-    with restated(f"{'/'.join((name, *keys))!r} is missing", pl.exceptions.PolarsError):
-        series = table[name]
-        for key in keys:
-            series = series.struct.field(key.removeprefix(TUPLE_KEY))
-    # Every column has a row for the final observation; in the others that row is padding.
-    return series.to_numpy() if name in ("observations", "infos") else series.to_numpy()[:-1]
 
 
 def _origin(metadata: _Metadata, folder: Path, keys: tuple[tuple[str, ...], ...]) -> Origin:

@@ -1,7 +1,9 @@
 """`offrl analyze`: one page in the run's folder."""
 
+from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from offrl.catalog import as_dataset
 from offrl.data.dataset import Dataset
@@ -23,15 +25,16 @@ def analyze(
     *,
     data: Dataset | str | PathLike[str] | None = None,
     episodes: int = 10,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Path:
     """Write what the policy of `run` relies on to analysis.html there, and return that path.
 
     The policy plays in `env`, by default the run's. Attention and predicted returns come from
-    those episodes or, if it is given, from `data`.
+    those episodes or, if it is given, from `data`. `functions` are as for `load_policy`.
     """
     require_count("episodes", episodes, least=1, most=MOST_AT_ONCE)
     folder = RunFolder(Path(run).expanduser())
-    policy = load_policy(folder.finished_policy())
+    policy = load_policy(folder.finished_policy(), functions)
     if policy.about.spec.memory:
         raise OffrlError("analyze takes policies without a plant's limits or lookback.")
     if policy.algorithm.conditioning is None and not isinstance(policy.actor, SequenceModel):

@@ -103,9 +103,10 @@ def assess(policy: Policy | Function, data: Dataset) -> Assessment:
     unseen = np.ones(data.episodes, bool)
     if isinstance(policy, Policy):
         unseen = ~given.per_row(policy.has_seen(given))[data.last_rows]
-    held_out = bool((unseen & data.whole).sum() >= FEWEST_EPISODES or unseen.all())
+    distinct = ~data.is_copy  # a copy is no further evidence
+    held_out = bool((unseen & distinct & data.whole).sum() >= FEWEST_EPISODES or unseen.all())
     scaling = Scaling.fit(data)
-    used = at_most(data, unseen if held_out else np.ones_like(unseen), scaling, MOST_STEPS)
+    used = at_most(data, unseen & distinct if held_out else distinct, scaling, MOST_STEPS)
     logs = logs_among(data, used)
     logger.info("Estimating from %s episodes, %s steps.", f"{logs.episodes:,}", f"{logs.steps:,}")
     at_states = actions_in_logs(policy, logs)

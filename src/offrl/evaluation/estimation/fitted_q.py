@@ -12,9 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy
 from jaxtyping import Array, PRNGKeyArray
-from scipy.linalg import eig
-from scipy.sparse import csr_array
 
 from offrl.algorithms.base import Metrics, Sizes, Spec, Trainable
 from offrl.algorithms.learner import Learner, adam, polyak
@@ -123,7 +122,9 @@ def fitted_gains(
     coefficients = _regressed(resampled(is_last), RIDGES[-1])[..., -1:] if is_last.any() else paid
     rows = np.flatnonzero(data.per_row(data.whole))
     left = (data.per_row(horizon.per_episode(data)) - data.timesteps)[rows]
-    by_steps_left = csr_array((np.ones(len(rows)), (left, rows)), (left.max() + 1, data.steps))
+    by_steps_left = scipy.sparse.csr_array(
+        (np.ones(len(rows)), (left, rows)), (left.max() + 1, data.steps)
+    )
     gains = np.zeros(len(solved))
     for difference in (by_steps_left @ (chosen[: data.steps] - logged))[1:]:
         gains += coefficients[..., 0] @ difference
@@ -149,7 +150,7 @@ def _stable_backups(moments: np.ndarray) -> np.ndarray | None:
 
 def _stop_growth(backup: np.ndarray) -> float:
     """Clip eigenvalues to size 1 in place, as a true backup's are, and return the largest."""
-    values, left, right = eig(backup, left=True)
+    values, left, right = scipy.linalg.eig(backup, left=True)
     grows = np.abs(values) > 1
     excess, left, right = (
         (values - values / np.maximum(np.abs(values), 1))[grows],

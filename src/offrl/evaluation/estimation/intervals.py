@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from offrl.evaluation.statistics import standard_error, student_t
+
 CONFIDENCE = 0.9
-NORMAL_MARGIN = float(scipy.stats.norm.ppf((1 + CONFIDENCE) / 2))
+NORMAL_MARGIN = float(scipy.special.ndtri((1 + CONFIDENCE) / 2))
 SHARED_ERROR, UNUSUAL_ERROR = 0.07, 0.5
 """Of the gain: for the bias that all estimators share, and more if every action is unusual."""
 REGRESSION_ERROR = 0.15
@@ -68,8 +70,8 @@ def paired(own: np.ndarray, logged: np.ndarray, behaviour: float) -> Reading:
     is_fitted = count > 5 and np.ptp(logged)
     slope = float(np.polyfit(logged - behaviour, by_start, 1)[0].clip(0, 1)) if is_fitted else 0.0
     gains = by_start - behaviour - slope * (logged - behaviour)
-    widening = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, count - 1) / NORMAL_MARGIN
-    return Reading(float(gains.mean()), fit_error, float(widening * scipy.stats.sem(gains)), slope)
+    widening = student_t(count, CONFIDENCE) / NORMAL_MARGIN
+    return Reading(float(gains.mean()), fit_error, widening * standard_error(gains), slope)
 
 
 def combined(readings: Readings) -> tuple[Interval, Interval]:

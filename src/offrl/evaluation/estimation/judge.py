@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.stats import sem
 
 from offrl.data import streams
 from offrl.data.columns import flatten
@@ -29,6 +28,7 @@ from offrl.evaluation.estimation.plant_worlds import PlantWorlds
 from offrl.evaluation.estimation.playing import Simulator
 from offrl.evaluation.estimation.support import Support
 from offrl.evaluation.estimation.trajectories import Trajectories
+from offrl.evaluation.statistics import standard_error
 from offrl.policy.functions import Function
 from offrl.policy.trained import Policy
 from offrl.runtime.workers import thread_count
@@ -116,7 +116,7 @@ class Judge:
         readings = Readings(
             models=[paired(each, logged, mean) for each in by_level],
             behaviour=mean,
-            behaviour_error=float(sem(self.returns)) if len(self.returns) > 1 else abs(mean),
+            behaviour_error=standard_error(self.returns) if len(self.returns) > 1 else abs(mean),
             unfamiliar_share=float(np.average(distances > 1, weights=played.alive)),
             untried_share=self._untried_share(played),
             at_risk=self._at_risk(played, hazards),
@@ -140,7 +140,7 @@ class Judge:
         steps = min(model_updates(logs.steps), MOST_CRITIC_UPDATES)
         if logs.is_bandit and logs.discrete and logs.steps > 1:
             gains = doubly_robust_values(logs, scaling, actions[: logs.steps], steps) - logs.rewards
-            return Reading(float(gains.mean()), float(sem(gains)))
+            return Reading(float(gains.mean()), standard_error(gains))
         found = fitted_gains(logs, scaling, actions, self.simulator.horizon, steps)
         return None if found is None else Reading(float(found[0]), float(found.std()))
 
