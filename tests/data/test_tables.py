@@ -342,3 +342,13 @@ def test_a_small_parquet_file_of_very_many_rows_is_refused(tmp_path, monkeypatch
     pl.select(**dict.fromkeys("xur", pl.repeat(1, 10**6))).write_parquet(tmp_path / "t.parquet")
     with pytest.raises(offrl.OffrlError, match=r"1,000,000 rows.* needs about"):
         offrl.import_table(tmp_path / "t.parquet", observations="x", actions="u", reward="r")
+
+
+def test_each_columns_name_is_folded_only_a_few_times(tmp_path, monkeypatch):
+    names, folded = [f"sensor {n}" for n in range(100)], []
+    columns = np.random.default_rng(0).normal(size=(102, 3)).cumsum(1)
+    pl.DataFrame(dict(zip([*names, "u", "r"], columns, strict=True))).write_csv(tmp_path / "t.csv")
+    monkeypatch.setattr("offrl.data.tables.table._plain", lambda name: folded.append(name) or name)
+    data = offrl.import_table(tmp_path / "t.csv", observations=names, actions="u", reward="r")
+    assert data.origin.observation_names == tuple(names)
+    assert len(folded) < 50 * len(names)

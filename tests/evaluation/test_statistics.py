@@ -80,3 +80,9 @@ def test_the_interval_for_the_probability_of_improvement_covers_it(lead, dataset
         low, high = improvement_interval(first, second)
         covered.append(low <= truth <= high)
     assert np.mean(covered) >= 0.9
+
+
+def test_the_bounds_that_spare_the_integral_never_change_a_verdict():
+    for lead in np.linspace(0.5, 6, 23):
+        exact = stats.studentized_range.cdf(lead / (1 / 3) ** 0.5, 5, 4) > 0.95
+        assert clearly_above(np.arange(3) + lead, np.arange(3), 5) == exact

@@ -45,6 +45,10 @@ def clearly_above(first: Seeds, second: Seeds, methods: int) -> bool:
     share = a / (a + b)
     freedom = 1 / (share**2 / (len(first) - 1) + (1 - share) ** 2 / (len(second) - 1))
     spread = lead / math.sqrt((a + b) / 2)
+    # The exact chance is an integral. It lies between that for one pair and Bonferroni's bound.
+    alone = 2 * scipy.special.stdtr(freedom, -spread / math.sqrt(2))
+    if not alone < 1 - CONFIDENCE <= alone * math.comb(methods, 2):
+        return bool(alone < 1 - CONFIDENCE)
     return bool(scipy.stats.studentized_range.cdf(spread, methods, freedom) > CONFIDENCE)
 
 

@@ -101,15 +101,17 @@ class RunFolder:
     def holds_work(self) -> bool:
         return self.checkpoint_file.exists() or self.policy_file.exists()
 
-    def metrics(self) -> list[Record]:
-        if not self.metrics_file.exists():
+    def metrics(self, key: str = "") -> list[Record]:
+        """With `key`, only the lines that have it, and the last."""
+        if not (file := self.metrics_file).exists():
             return []
+        texts, word = file.read_bytes().splitlines(), key.encode()
         try:
-            lines = [json.loads(line) for line in self.metrics_file.read_bytes().splitlines()]
+            lines = [*map(json.loads, [text for text in texts[:-1] if word in text] + texts[-1:])]
         except (ValueError, RecursionError) as error:
-            raise OffrlError(f"{self.metrics_file} is damaged: {error}.") from error
+            raise OffrlError(f"{file} is damaged: {error}.") from error
         for line in lines:
-            require_shape(records.LineShape, line, self.metrics_file)
+            require_shape(records.LineShape, line, file)
         return lines
 
     def write_metrics(self, lines: list[Record]) -> None:

@@ -114,14 +114,13 @@ def score_against_time(comparison: Comparison, datasets: list[str]) -> Figure:
     markers = dict(zip(comparison.rewards, itertools.cycle(MARKERS)))
     for axes, dataset in zip(grid, datasets, strict=True):
         colour = colours(comparison)
-        for run in comparison.runs:
-            if run.dataset == dataset and run.value is not None:
-                face = colour[run.method] if run.reward == "dense" else "none"
-                point = run.result["train_seconds"], run.value
-                axes.plot(*point, markers[run.reward], color=colour[run.method], mfc=face, ms=6)
-                if "low" in run.result:
-                    span = run.result["low"], run.result["high"]
-                    axes.vlines(point[0], *span, color=colour[run.method], lw=3, alpha=0.3)
+        for reward, method in itertools.product(comparison.rewards, comparison.methods):
+            cell, own = comparison.cell(dataset, reward, method), colour[method]
+            seconds = [run.result["train_seconds"] for run in cell.runs if run.value is not None]
+            face = own if reward == "dense" else "none"
+            axes.plot(seconds, cell.values, markers[reward], color=own, mfc=face, ms=6)
+            if cell.estimated_interval:
+                axes.vlines(seconds, cell.field("low"), cell.field("high"), own, lw=3, alpha=0.3)
         axes.set(title=wrapped(dataset, 28), ylabel=_unit(comparison, dataset))
         axes.set(xlabel="training seconds", xlim=(0, None))
     shapes = [

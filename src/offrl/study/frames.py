@@ -24,7 +24,7 @@ def curves_frame(comparison: Comparison) -> pl.DataFrame:
     varied, rows = _varied_settings(comparison), []
     for run in comparison.runs:
         identity = _identity(run, varied)
-        for line in run.lines:
+        for line in run.lines():
             own = identity | {"step": line.pop("step"), "value": run.measure.of(line)}
             rows.append(own | {f"logged_{k}" if k in own else k: x for k, x in line.items()})
     empty = _identity(comparison.runs[0], varied) | {"step": 0, "value": None}

@@ -66,11 +66,11 @@ class RunResult:
     def status(self) -> str:
         return self.result["status"]
 
-    @property
+    @cached_property
     def measure(self) -> Measure:
         return Objective.of(self.record).measure
 
-    @property
+    @cached_property
     def value(self) -> float | None:
         return self.measure.of(self.result)
 
@@ -92,20 +92,19 @@ class RunResult:
         is_success = self.measure == SUCCESS
         return 100 * data["rewarded_share"] if is_success else self.logged_return
 
-    @property
-    def lines(self) -> list[Record]:
-        """Its log. The last line has the final result."""
+    def lines(self, key: str = "") -> list[Record]:
+        """Its log, or the lines with `key`. The last has the final result."""
         try:
-            lines = self.folder.metrics()
+            lines = self.folder.metrics(key)
         except (OffrlError, OSError) as error:
             logger.warning("A learning curve is left out: %s", error)
             return []
         final = {key: self.result[key] for key in CURVE_KEYS if key in self.result}
         return [*lines[:-1], *(last | final for last in lines[-1:])]
 
-    @property
+    @cached_property
     def curve(self) -> list[tuple[int, float]]:
-        points = ((line["step"], self.measure.of(line)) for line in self.lines)
+        points = ((line["step"], self.measure.of(line)) for line in self.lines(self.measure.key))
         return [(step, value) for step, value in points if value is not None]
 
 
@@ -225,7 +224,12 @@ class Comparison:
 
     def example(self, dataset: str) -> RunResult:
         """A run on `dataset`, finished if any is, for the facts that all of them share."""
-        return min((r for r in self.runs if r.dataset == dataset), key=lambda r: r.status != "done")
+        return self._examples[dataset]
+
+    @cached_property
+    def _examples(self) -> dict[Hashable, RunResult]:
+        by_dataset = _grouped(self.runs, lambda run: run.dataset).items()
+        return {k: min(runs, key=lambda run: run.status != "done") for k, runs in by_dataset}
 
     def location(self, cell: Cell) -> str:
         """Where a cell's runs are, relative to the study, so that no private path is shown."""

@@ -12,7 +12,7 @@ from typing import Any
 import polars as pl
 
 from offrl.data.columns import ROWS_PER_FILE
-from offrl.data.tables.table import POLARS_ERRORS, Table, named
+from offrl.data.tables.table import POLARS_ERRORS, Names, Table, named
 from offrl.runtime.errors import OffrlError, prefixed, printable, restated
 
 FILE_COLUMN = "file"
@@ -60,14 +60,14 @@ def source_names(sources: Sequence[Any]) -> list[str]:
 
 def joined(tables: Sequence[Table], files: Sequence[str]) -> Table:
     """With a further column, of each row's file."""
-    names, hidden, faults = list(tables[0].names), set(tables[0].hidden), {}
+    names, hidden, faults = tables[0].names, set(tables[0].hidden), {}
     places = [{n: n for n in range(len(names))}]
     for table in tables[1:]:
         places.append({})
         for own, name in enumerate(table.names):
             if name and not named(names, name):
                 hidden |= {len(names)} if own in table.hidden else set()
-                names.append(name)
+                names = Names([*names, name])
             for position in named(names, name)[:1] if name else ():
                 places[-1][position] = own if position not in places[-1] else -1
     for file, found in zip(files, places, strict=True):
@@ -92,7 +92,7 @@ def joined(tables: Sequence[Table], files: Sequence[str]) -> Table:
             return pl.concat(frames, how="diagonal_relaxed")
 
     if own_column is not None:
-        names, hidden = [*names, FILE_COLUMN], hidden | {own_column}
+        names, hidden = Names([*names, FILE_COLUMN]), hidden | {own_column}
     # The one that leaves the decimal mark most in doubt.
     delimiter = max((each.delimiter for each in tables), key=[None, ",", "|", "\t", ";"].index)
     return replace(

@@ -5,9 +5,10 @@ import fnmatch
 import io
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -28,9 +29,22 @@ POLARS_ERRORS = pl.exceptions.PolarsError, pl.exceptions.PanicException
 _reading = partial(restated, "it is damaged, or has a stray quotation mark", *POLARS_ERRORS)
 
 
+class Names(list[str]):
+    """Columns' names, indexed on first use, so that finding many takes no longer for each."""
+
+    @cached_property
+    def places(self) -> dict[tuple[bool, str], list[int]]:
+        """By whether a name is as spelt, and the name."""
+        places = defaultdict(list)
+        for position, name in enumerate(self):
+            places[True, name].append(position)
+            places[False, _plain(name)].append(position)
+        return dict(places)
+
+
 @dataclass(frozen=True)
 class Table:
-    names: list[str]
+    names: Names
     fetch: Callable[[list[int]], pl.DataFrame]
     """The columns at these positions, named by them, and `row` numbers. No empty rows."""
     delimiter: str | None = None
@@ -78,8 +92,8 @@ class Table:
 
 def named(names: list[str], name: str) -> list[int]:
     """Spelt exactly or, failing that, apart from letter case and accents."""
-    exact = [i for i, each in enumerate(names) if each == _tidy(name)]
-    return exact or [i for i, each in enumerate(names) if _plain(each) == _plain(name)]
+    places = (names if isinstance(names, Names) else Names(names)).places
+    return [*(places.get((True, _tidy(name))) or places.get((False, _plain(name)), []))]
 
 
 def converted(name: str, column: pl.Series, kind: Any = pl.String) -> pl.Series:
@@ -115,10 +129,14 @@ def _tidy(name: str) -> str:
 
 def _plain(name: str) -> str:
     letters = unicodedata.normalize("NFKD", " ".join(_tidy(name).casefold().split()))
+    if letters.isascii():
+        return letters
     return "".join(each for each in letters if not unicodedata.combining(each))
 
 
 def _by_pattern(names: list[str], pattern: str, taken: Collection[int]) -> list[int]:
+    if not any(mark in pattern for mark in "*?"):
+        return []
     literal = _plain(pattern).replace("[", "[[]")  # brackets hold units, not sets of letters
     return [
         position
@@ -130,7 +148,7 @@ def _by_pattern(names: list[str], pattern: str, taken: Collection[int]) -> list[
 def _typed(frame: pl.LazyFrame) -> Table:
     with _reading():
         schema = frame.collect_schema()
-    names = [_tidy(name) for name in schema.names()]
+    names = Names(map(_tidy, schema.names()))
 
     def fetch(positions: list[int]) -> pl.DataFrame:
         with _reading():
@@ -159,7 +177,7 @@ def _column_by_column(source: Any) -> Table:
     # A header of two rows has the units in its second.
     firsts = [label[0] if isinstance(label, tuple) else label for label, _ in columns]
     labels = firsts if len(set(firsts)) == len(firsts) else [label for label, _ in columns]
-    names = [_tidy(" ".join(map(str, x)) if isinstance(x, tuple) else str(x)) for x in labels]
+    names = Names(_tidy(" ".join(map(str, x)) if isinstance(x, tuple) else str(x)) for x in labels)
 
     def fetch(positions: list[int]) -> pl.DataFrame:
         with restated("Its columns cannot be read", TypeError, ValueError, *POLARS_ERRORS):
@@ -191,9 +209,9 @@ def _series(values: Any) -> pl.Series:
 def _delimited(text: str, wanted: Sequence[str]) -> Table:
     lines = text[:LONGEST_HEAD].split("\n")[:MOST_TITLE_LINES]
 
-    def fields(number: int, delimiter: str) -> list[str]:
+    def fields(number: int, delimiter: str) -> Names:
         line = lines[number].lstrip("\ufeff# ")[: csv.field_size_limit()]
-        return list(
+        return Names(
             map(_tidy, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         )
 
