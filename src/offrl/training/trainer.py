@@ -170,7 +170,7 @@ class Trainer:
 
     def take_over(self, other: "Trainer") -> None:
         """Skip the phases that `other` has done alike. It may have lost its checkpoint."""
-        if other.is_finished and other.algorithm == self.algorithm:
+        if other.is_finished and (other.algorithm, other.seed) == (self.algorithm, self.seed):
             self.state, self.progress, self.lines = other.state, other.progress, other.lines
             self._save(self.state)
         elif other.is_finished and isinstance(self.algorithm, SharesPhases):
