@@ -56,7 +56,7 @@ def test_masks_slices_and_indices_agree():
 @pytest.mark.parametrize(
     ("episodes", "message"),
     [
-        ([], "picks no episode"),
+        ([], "pick no episode"),
         ([5], "no episode 5"),
         ([0.5], "indices"),
         ([True, False], "one value for each of the 5"),

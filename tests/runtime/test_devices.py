@@ -15,6 +15,7 @@ from offrl.algorithms import configure
 from offrl.data.rewards import RewardScheme
 from offrl.data.scaling import Scaling
 from offrl.policy import trained as acting
+from offrl.policy.critic import compiled_q
 from offrl.policy.episodes import controller_for
 from offrl.training import value_checks
 from offrl.training.preparation import prepare
@@ -49,9 +50,7 @@ def test_value_checks_ask_for_full_precision(tank):
     algorithm, prepared, state = begun("iql", tank)
     batch = prepared.check.batch
     assert_full_precision(value_checks._on_transitions.lower(algorithm, state, batch))
-    assert_full_precision(
-        value_checks._q.lower(algorithm, state, batch.observations, batch.actions)
-    )
+    assert_full_precision(compiled_q.lower(algorithm, state, batch.observations, batch.actions))
 
 
 @pytest.mark.parametrize("name", ["dt", "bdt"])

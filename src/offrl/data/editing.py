@@ -62,7 +62,7 @@ def episode_numbers(data: Dataset, episodes: Any) -> np.ndarray:
     elif len(given) == count > 2 and np.isin(given, (0, 1)).all():
         raise OffrlError("These are 0s and 1s, one per episode. For a mask, use .astype(bool).")
     if not given.size:
-        raise OffrlError("The selection picks no episode.")
+        raise OffrlError("These indices, or this mask, pick no episode.")
     if (beyond := given[(given < -count) | (given >= count)]).size:
         raise OffrlError(f"There is no episode {beyond[0]}: {data.origin.name} has {count:,}.")
     return given.astype(np.int64) % count

@@ -17,7 +17,7 @@ import numpy as np
 
 from offrl.runtime.errors import LIBRARIES
 
-SHIPPED_METHODS = "7b97de44"
+SHIPPED_METHODS = "97099301"
 """What `source_hash` gives for this release. A test says how to keep it so."""
 
 _WRAPPED = ("__wrapped__", "__func__", "__self__", "fget", "func")

@@ -42,7 +42,8 @@ class AWAC(TwinActorCritic):
     reward_shift: shared.RewardShift = by_preset(0.0, maze=-1.0)
     layer_norm: shared.LayerNorm = by_preset(False, fast=True)
     start_at_mean_value: shared.StartAtMeanValue = by_preset(False, fast=True)
-    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.97)
+    # Where the policy has never been, any logged action can seem far better and weigh 100.
+    weighted_share: shared.WeightedShare = by_preset(0.0, fast=0.999)
     schedule: shared.Schedule = by_preset("constant", fast="cosine")
     temperature: Positive = by_preset(1 / 3, fast=1.0, maze=0.1)
     """λ. Lower favours actions with an advantage more."""
