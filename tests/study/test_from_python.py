@@ -194,6 +194,15 @@ def test_a_search_of_ranges_closes_in_on_the_best_and_repeats_itself(monkeypatch
     assert min(misses) < 0.2 and np.median(misses[20:]) < np.median(misses[:10])
 
 
+def test_a_changed_setting_is_trained_beside_the_old_runs(tmp_path):
+    asked, found = COMMON | {"algorithms": "bc", "datasets": tank(), "seeds": 1}, []
+    for rate in (1e-6, 3e-2, 1e-6):
+        settings = {"bc": TINY["bc"] | {"learning_rate": rate}}
+        found.append(offrl.run_study(asked | {"settings": settings}, tmp_path).runs)
+    assert found[0].equals(found[2]) and not found[0]["value"].equals(found[1]["value"])
+    assert offrl.write_report(tmp_path).runs["learning_rate"].to_list() == [1e-6, 3e-2]
+
+
 def test_variants_with_like_names_have_trials_of_their_own(tmp_path):
     names, search = ["bc", "BC*"], {"steps": [1, 2]}
     asked = {"algorithms": names, "datasets": tank(), "settings": {"BC*": {"algorithm": "bc"}}}

@@ -13,7 +13,7 @@ from offrl.data.declaring import KINDS, conformed
 from offrl.data.holdout import FEWEST_EPISODES
 from offrl.data.schema import Category, Schema
 from offrl.data.streams import as_stream
-from offrl.data.transitions import Transitions, checked_rewards, rewards_by
+from offrl.data.transitions import Transitions, checked_rewards
 from offrl.runtime.errors import OffrlError, printable, require_count
 
 STEP_ARRAYS = ("actions", "rewards", "terminals", "timeouts")
@@ -108,7 +108,7 @@ def random_share(data: Dataset, share: Any, seed: int) -> np.ndarray:
 
 def relabelled(data: Dataset, rewards: Any, paid_by_env: bool) -> Dataset:
     steps = Transitions.of(data)
-    new = rewards_by(rewards, steps) if callable(rewards) else checked_rewards(rewards, steps)
+    new = checked_rewards(rewards(steps) if callable(rewards) else rewards, steps)
     env = _env_of(Origin() if paid_by_env else data.origin)
     return replace(
         data,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from offrl.data.dataset import Dataset
-from offrl.data.transitions import RewardFunction, Transitions, rewards_by
+from offrl.data.transitions import RewardFunction, Transitions, checked_rewards
 from offrl.runs.code_hash import code_hash
 from offrl.runtime.errors import OffrlError, prefixed, unknown_name
 
@@ -103,23 +103,20 @@ class RewardScheme:
                 'again from Python, as functions={"reward": ...}, or to train as `reward`.'
             )
 
-    def by_function(self, steps: Transitions) -> np.ndarray:
+    def by_function(self, steps: Transitions, finite: bool = True) -> np.ndarray:
         self.require_function()
         assert self.function is not None
         if self.limit is not None:
             steps = replace(steps, rewards=steps.rewards.clip(-self.limit, self.limit))
         with prefixed(f"The {self.name} reward"):
-            return rewards_by(self.function, steps)
+            return checked_rewards(self.function(steps), steps, finite)
 
     def _require_stepwise(self, data: Dataset) -> None:
         """While a policy plays, the function is shown one step at a time."""
         whole = self.relabel(data)
         for row in np.linspace(0, data.steps - 1, 5).astype(int):
-            try:
-                with np.errstate(all="ignore"):
-                    alone = self.by_function(Transitions.of(data, [row]))[0]
-            except OffrlError:
-                alone = np.nan
+            with np.errstate(all="ignore"):
+                alone = self.by_function(Transitions.of(data, [row]), finite=False)[0]
             if not abs(alone - whole[row]) <= 1e-4 * np.abs(whole).max():
                 raise OffrlError(
                     f"The {self.name} reward of a step depends on other steps, or on chance: row "

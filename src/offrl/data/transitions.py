@@ -53,11 +53,7 @@ class Transitions:
 RewardFunction = Callable[[Transitions], Any]
 
 
-def rewards_by(function: RewardFunction, steps: Transitions) -> np.ndarray:
-    return checked_rewards(function(steps), steps)
-
-
-def checked_rewards(given: Any, steps: Transitions) -> np.ndarray:
+def checked_rewards(given: Any, steps: Transitions, finite: bool = True) -> np.ndarray:
     with restated("Rewards must be numbers", TypeError, ValueError):
         rewards, count = np.array(given, np.float64), len(steps.rewards)
     if rewards.shape not in ((count,), (count, 1)):
@@ -65,7 +61,7 @@ def checked_rewards(given: Any, steps: Transitions) -> np.ndarray:
             f"There must be one reward for each of the {count:,} steps, but their shape is "
             f"{rewards.shape}."
         )
-    if (bad := np.flatnonzero(~np.isfinite(rewards))).size:
+    if finite and (bad := np.flatnonzero(~np.isfinite(rewards))).size:
         is_unknown = (steps._next_rows[bad] == UNKNOWN).all()
         hint = " The log has no next observation there, so that is NaN." * bool(is_unknown)
         raise OffrlError(f"The new reward is not finite at {list_rows(bad)}.{hint}")

@@ -119,7 +119,8 @@ class Episodes:
             taken = np.where(np.isnan(applied), taken, applied).astype(taken.dtype)
         shape, ended = (len(taken), *about.layout.observation_shape), np.zeros(len(taken), bool)
         seen, reached = self.observations.reshape(shape), reached.reshape(shape)
-        return about.reward.by_function(Transitions.played(seen, taken, rewards, ended, reached))
+        steps = Transitions.played(seen, taken, rewards, ended, reached)
+        return about.reward.by_function(steps, finite=False)  # the controller counts that a glitch
 
     def _noise(self) -> np.ndarray:
         size = self.policy.about.spec.action_size

@@ -153,13 +153,13 @@ def _enrol(jobs: list[Job]) -> None:
 def _placed(jobs: list[Job], folder: Path) -> list[Job]:
     """Each job in a folder whose work would come out the same, wherever that lies.
 
-    Work from other code or versions stays as it is, and the job goes beside it.
+    Work from other settings, data, code or versions stays as it is, and the job goes beside it.
     """
 
     def key(record: Record) -> str:
         return json.dumps([record["data"]["name"], identity(record)], sort_keys=True)
 
-    made: dict[RunFolder, Record] = {}
+    made, asked = dict[RunFolder, Record](), dict[RunFolder, Record]()
     alike, outdated = defaultdict(list), Counter[str]()
     for run in sorted(runs_under(folder / "runs"), key=lambda run: not run.is_done):
         try:
@@ -169,6 +169,7 @@ def _placed(jobs: list[Job], folder: Path) -> list[Job]:
             continue
         if run.holds_work:
             made[run] = provenance(record)
+            asked[run] = identity(record)
             alike[key(record)].append(run)
 
     def place(job: Job) -> RunFolder:
@@ -176,12 +177,13 @@ def _placed(jobs: list[Job], folder: Path) -> list[Job]:
         for run in alike[key(record)]:
             if not differences(made[run], wanted):
                 return run
-        if not (changes := differences(made.get(job.folder, {}), wanted | {"is readable": True})):
+        changes = differences(made.get(job.folder, {}), wanted | {"is readable": True})
+        changes = changes or differences(asked.get(job.folder, {}), identity(record))
+        if not changes:
             return job.folder
         outdated["; ".join(changes.values())] += 1
-        return RunFolder(
-            path.parent.with_name(f"{path.parent.name}-{short_hash(wanted)}") / path.name
-        )
+        mark = short_hash((wanted, identity(record)))
+        return RunFolder(path.parent.with_name(f"{path.parent.name}-{mark}") / path.name)
 
     placed = [replace(job, folder=place(job)) for job in jobs]
     for reason, count in outdated.items():
