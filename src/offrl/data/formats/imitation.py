@@ -50,8 +50,10 @@ def read_folder(folder: Path, declared: Declared) -> Dataset:
 
 def _stacked(episodes: Any) -> np.ndarray:
     """Nested lists, with the episodes' steps as the first axis."""
+    import polars as pl
+
     values, shape = episodes.explode(), list[int]()
-    while values.dtype.base_type().__name__ == "List":
+    while values.dtype == pl.List:
         if (sizes := values.list.len()).n_unique() != 1:
             raise OffrlError(f"the steps of {episodes.name!r} differ in size.")
         values, shape = values.explode(), [*shape, sizes[0]]
